@@ -1,0 +1,86 @@
+//! An error says what failed, why, and what to do.
+
+use std::{fmt, io};
+
+/// What the user can do about an error. It travels in the cause chain, and is printed last.
+#[derive(Debug)]
+pub struct Hint(pub String);
+
+impl fmt::Display for Hint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+pub trait Advise<T> {
+    fn hint(self, hint: impl Into<String>) -> anyhow::Result<T>;
+}
+
+impl<T, E: Into<anyhow::Error>> Advise<T> for Result<T, E> {
+    fn hint(self, hint: impl Into<String>) -> anyhow::Result<T> {
+        self.map_err(|error| error.into().context(Hint(hint.into())))
+    }
+}
+
+/// A new error with its remedy.
+pub fn problem(what: impl Into<String>, hint: impl Into<String>) -> anyhow::Error {
+    anyhow::Error::msg(what.into()).context(Hint(hint.into()))
+}
+
+pub const FULL_DISK_HINT: &str =
+    "free some disk space and try again; `steading ls` lists sessions, and `steading rm` removes one";
+
+/// An error taken apart for printing.
+#[derive(Debug, PartialEq)]
+pub struct Report {
+    pub what: String,
+    pub causes: Vec<String>,
+    pub hint: Option<String>,
+}
+
+impl Report {
+    pub fn of(error: &anyhow::Error) -> Self {
+        let hint = error.downcast_ref::<Hint>().map(|hint| hint.0.clone());
+        let mut chain: Vec<String> = error.chain().map(ToString::to_string).collect();
+        chain.retain(|line| Some(line) != hint.as_ref());
+        // Some libraries repeat their source in their own message.
+        chain.dedup_by(|cause, effect| effect.ends_with(cause.as_str()));
+        let hint = if is_full_disk(error) { Some(FULL_DISK_HINT.to_owned()) } else { hint };
+        let mut chain = chain.into_iter();
+        Self { what: chain.next().unwrap_or_default(), causes: chain.collect(), hint }
+    }
+
+    /// The error and its causes, without the hint.
+    pub fn summary(&self) -> String {
+        self.causes.iter().fold(self.what.clone(), |text, cause| format!("{text}: {cause}"))
+    }
+}
+
+fn is_full_disk(error: &anyhow::Error) -> bool {
+    error
+        .chain()
+        .filter_map(|cause| cause.downcast_ref::<io::Error>())
+        .any(|cause| matches!(cause.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hint_leaves_the_cause_chain_wherever_it_was_added() {
+        let report = Report::of(&problem("no key", "set one").context("could not start"));
+        let expected = Report {
+            what: "could not start".into(),
+            causes: vec!["no key".into()],
+            hint: Some("set one".into()),
+        };
+        assert_eq!(report, expected);
+    }
+
+    #[test]
+    fn a_full_disk_gets_its_own_hint() {
+        let error = anyhow::Error::new(io::Error::from(io::ErrorKind::StorageFull)).context("could not copy");
+        assert_eq!(Report::of(&error).hint.as_deref(), Some(FULL_DISK_HINT));
+    }
+}

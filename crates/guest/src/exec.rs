@@ -1,0 +1,172 @@
+//! One program for the host, on pipes or in a terminal.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::process::CommandExt;
+
+use rustix::process::{Pid, Signal};
+use rustix::pty::OpenptFlags;
+use rustix::termios::Winsize;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::net::unix::pipe;
+use wire::frame::{self, Channel};
+use wire::limits::CHUNK_BYTES;
+use wire::link::Stream;
+use wire::process::{Command, Exit, Id, TerminalSize};
+
+use crate::processes::{Child, Processes, input_pipe, output_pipe};
+
+/// More than a pipe or a terminal can hold.
+const LEFTOVER_BYTES: usize = 1 << 20;
+
+/// The running programs that the host can name.
+#[derive(Default)]
+pub(crate) struct Programs(RefCell<HashMap<Id, Handle>>);
+
+struct Handle {
+    pid: Pid,
+    terminal: Option<OwnedFd>,
+}
+
+struct Started {
+    child: Child,
+    input: pipe::Sender,
+    output: pipe::Receiver,
+    errors: pipe::Receiver,
+    terminal: Option<OwnedFd>,
+}
+
+impl Programs {
+    pub(crate) async fn run(&self, command: Command, stream: Stream, processes: &Processes) -> io::Result<()> {
+        let (mut from_host, mut to_host) = tokio::io::split(stream);
+        let Started { child, input, output, errors, terminal } = match start(&command, processes) {
+            Ok(started) => started,
+            Err(error) => return refuse(&command, &error, &mut to_host).await,
+        };
+        self.0.borrow_mut().insert(command.id, Handle { pid: child.pid, terminal });
+        let relayed = tokio::select! {
+            relayed = relay(child, output, errors, &mut to_host) => relayed,
+            never = feed(&mut from_host, input) => never,
+        };
+        self.0.borrow_mut().remove(&command.id);
+        relayed
+    }
+
+    pub(crate) fn signal(&self, id: Id, signal: i32) {
+        if let (Some(handle), Some(signal)) = (self.0.borrow().get(&id), Signal::from_named_raw(signal)) {
+            let _ = rustix::process::kill_process_group(handle.pid, signal);
+        }
+    }
+
+    pub(crate) fn resize(&self, id: Id, size: TerminalSize) {
+        if let Some(Handle { terminal: Some(terminal), .. }) = self.0.borrow().get(&id) {
+            let _ = set_size(terminal, size);
+        }
+    }
+}
+
+fn start(request: &Command, processes: &Processes) -> io::Result<Started> {
+    let (program, arguments) = request.arguments.split_first().ok_or(io::ErrorKind::InvalidInput)?;
+    let mut command = processes.command(program);
+    command.args(arguments);
+    let (errors, errors_writer) = output_pipe()?;
+    command.stderr(errors_writer);
+
+    let Some(terminal) = request.terminal else {
+        let ((reader, input), (output, writer)) = (input_pipe()?, output_pipe()?);
+        command.stdin(reader).stdout(writer);
+        return Ok(Started { child: processes.spawn(command)?, input, output, errors, terminal: None });
+    };
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let controller = rustix::pty::openpt(flags)?;
+    rustix::pty::unlockpt(&controller)?;
+    let device = rustix::pty::ioctl_tiocgptpeer(&controller, flags)?;
+    set_size(&controller, terminal.size)?;
+    rustix::io::ioctl_fionbio(&controller, true)?;
+    if terminal.takes_errors {
+        command.stderr(device.try_clone()?);
+    }
+    command.stdin(device.try_clone()?).stdout(device);
+    // SAFETY: the closure makes one system call; it neither allocates nor takes a lock.
+    unsafe { command.pre_exec(|| Ok(rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?)) };
+    Ok(Started {
+        input: pipe::Sender::from_owned_fd_unchecked(controller.try_clone()?)?,
+        output: pipe::Receiver::from_owned_fd_unchecked(controller.try_clone()?)?,
+        child: processes.spawn(command)?,
+        errors,
+        terminal: Some(controller),
+    })
+}
+
+fn set_size(terminal: &OwnedFd, size: TerminalSize) -> rustix::io::Result<()> {
+    rustix::termios::tcsetwinsize(terminal, Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 })
+}
+
+/// Fails as a shell would.
+async fn refuse(command: &Command, error: &io::Error, host: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
+    let program = command.arguments.first().map(|program| program.to_string_lossy()).unwrap_or_default();
+    let (code, reason) = match error.kind() {
+        io::ErrorKind::NotFound => (127, "command not found in the sandbox".to_owned()),
+        _ => (126, error.to_string()),
+    };
+    complain(&format!("{program}: {reason}"), host).await?;
+    frame::send(host, &Exit::Code(code)).await
+}
+
+async fn complain(message: &str, host: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
+    frame::send_data(host, Channel::Errors, format!("steading: {message}\n").as_bytes()).await
+}
+
+/// Never finishes: the end of the input is not the end of the program.
+async fn feed<T>(host: &mut (impl AsyncRead + Unpin), mut input: pipe::Sender) -> T {
+    let mut buffer = vec![0; CHUNK_BYTES];
+    while let Ok(length @ 1..) = host.read(&mut buffer).await
+        && input.write_all(&buffer[..length]).await.is_ok()
+    {}
+    drop(input);
+    std::future::pending().await
+}
+
+async fn relay(
+    child: Child,
+    mut output: pipe::Receiver,
+    mut errors: pipe::Receiver,
+    host: &mut (impl AsyncWrite + Unpin),
+) -> io::Result<()> {
+    let (mut output_buffer, mut error_buffer) = (vec![0; CHUNK_BYTES], vec![0; CHUNK_BYTES]);
+    let (mut output_open, mut errors_open) = (true, true);
+    let mut exit = std::pin::pin!(child.wait());
+    let ending = loop {
+        // A terminal reports its end as an error.
+        let (channel, bytes, open) = tokio::select! {
+            ending = &mut exit => break ending,
+            read = output.read(&mut output_buffer), if output_open => {
+                (Channel::Output, &output_buffer[..read.unwrap_or(0)], &mut output_open)
+            }
+            read = errors.read(&mut error_buffer), if errors_open => {
+                (Channel::Errors, &error_buffer[..read.unwrap_or(0)], &mut errors_open)
+            }
+        };
+        *open = !bytes.is_empty();
+        if *open {
+            frame::send_data(host, channel, bytes).await?;
+        }
+    };
+
+    // A child may hold these open for ever, so take only what is there now.
+    for (channel, source) in [(Channel::Output, &output), (Channel::Errors, &errors)] {
+        let mut taken = 0;
+        while taken < LEFTOVER_BYTES
+            && let Ok(length @ 1..) = rustix::io::read(source, &mut output_buffer[..])
+        {
+            frame::send_data(host, channel, &output_buffer[..length]).await?;
+            taken += length;
+        }
+    }
+    if let Some(limit) = ending.limit {
+        complain(&limit, host).await?;
+    }
+    frame::send(host, &ending.exit).await
+}

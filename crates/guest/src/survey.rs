@@ -1,0 +1,187 @@
+//! Finds what changed in the workspace, and sends it to the host.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use anyhow::Result;
+use tokio::io::{AsyncRead, AsyncReadExt};
+use wire::checkpoint::{Found, Known, Mode, Repository, Stamp, Survey};
+use wire::frame::{self, Channel};
+use wire::limits::CHUNK_BYTES;
+use wire::link::Stream;
+use wire::path::RelativePath;
+use worktree::{Kind, Visitor};
+
+use crate::commits::Git;
+use crate::processes::Processes;
+
+pub(crate) async fn run(survey: Survey, mut stream: Stream, processes: &Processes) -> io::Result<()> {
+    let last = match report(&survey, &mut stream, processes).await {
+        Ok(()) => Found::End,
+        Err(error) => Found::Failed(format!("{error:#}")),
+    };
+    frame::send(&mut stream, &last).await
+}
+
+async fn report(survey: &Survey, stream: &mut Stream, processes: &Processes) -> Result<()> {
+    let root = Path::new(&survey.root);
+    let mut changes = Changes { repositories: &survey.repositories, ..Changes::new(root) };
+    while let batch = frame::receive::<Vec<Known>>(stream).await?
+        && !batch.is_empty()
+    {
+        for known in batch {
+            match known {
+                Known::Source(path, stamp) => drop(changes.unseen.insert(path, stamp)),
+                Known::Ignored(path, stamp) => drop(changes.ignored.insert(path, stamp)),
+            }
+        }
+    }
+
+    for (index, start) in survey.repositories.iter().enumerate() {
+        let folder = start.folder.as_ref().map_or(root.to_owned(), |folder| root.join(folder));
+        let git = Git { folder, start, processes };
+        if !git.was_used() {
+            continue;
+        }
+        // Broken metadata must not cost the files too.
+        let commits = async {
+            changes.forced.extend(git.tracked_but_ignored().await?);
+            git.send_commits(index, stream).await
+        };
+        if let Err(error) = commits.await {
+            frame::send(stream, &Found::CommitsLost { repository: index, reason: format!("{error:#}") }).await?;
+        }
+    }
+
+    worktree::walk(root, &survey.excludes, &mut changes)?;
+    for path in changes.unseen.into_keys() {
+        frame::send(stream, &Found::Deleted(path)).await?;
+    }
+    for (path, mode) in changes.files {
+        frame::send(stream, &Found::File(path.clone(), mode)).await?;
+        send_file(&root.join(path), mode, stream).await?;
+    }
+    for name in changes.left_out {
+        frame::send(stream, &Found::LeftOut(name)).await?;
+    }
+
+    let output = Path::new(&survey.output);
+    let mut kept = Changes { keeps_ignored: true, ..Changes::new(output) };
+    if output.is_dir() {
+        worktree::walk(output, "", &mut kept)?;
+    }
+    for (path, mode) in kept.files.into_iter().filter(|(_, mode)| *mode != Mode::Symlink) {
+        frame::send(stream, &Found::Output(path.clone())).await?;
+        send_file(&output.join(path), mode, stream).await?;
+    }
+    Ok(())
+}
+
+struct Changes<'a> {
+    root: &'a Path,
+    repositories: &'a [Repository],
+    /// Source files of the start that the walk has not met. Those left at its end were deleted.
+    unseen: BTreeMap<RelativePath, Stamp>,
+    /// What was ignored at the start stays so, whatever became of the rules.
+    ignored: BTreeMap<RelativePath, Option<Stamp>>,
+    forced: BTreeSet<RelativePath>,
+    keeps_ignored: bool,
+    files: Vec<(RelativePath, Mode)>,
+    left_out: Vec<String>,
+}
+
+impl<'a> Changes<'a> {
+    fn new(root: &'a Path) -> Self {
+        Self {
+            root,
+            repositories: &[],
+            unseen: BTreeMap::new(),
+            ignored: BTreeMap::new(),
+            forced: BTreeSet::new(),
+            keeps_ignored: false,
+            files: Vec::new(),
+            left_out: Vec::new(),
+        }
+    }
+}
+
+impl Visitor for Changes<'_> {
+    fn repository(&mut self, folder: Option<&RelativePath>) -> Option<String> {
+        let known = self.repositories.iter().find(|repository| repository.folder.as_ref() == folder);
+        if known.is_none() {
+            self.left_out.push(folder.map_or(".git/".to_owned(), |folder| format!("{folder}/.git/")));
+        }
+        known.map(|repository| repository.excludes.clone())
+    }
+
+    fn entry(&mut self, path: &RelativePath, kind: Kind, ignored: bool) -> bool {
+        let at_start = self.ignored.get(path).copied();
+        let is_inside_ignored = path.ancestors().any(|folder| self.ignored.contains_key(folder));
+        let ignored = (ignored || at_start.is_some() || is_inside_ignored) && !self.keeps_ignored;
+        if kind == Kind::Folder {
+            let holds_source = self.unseen.range(path.descendants()).next().is_some()
+                || self.forced.range(path.descendants()).next().is_some();
+            if ignored && !holds_source {
+                if at_start.is_none() && !is_inside_ignored {
+                    self.left_out.push(format!("{path}/"));
+                }
+                return false;
+            }
+            make_readable(&self.root.join(path), 0o500);
+            return true;
+        }
+
+        let Ok(metadata) = self.root.join(path).symlink_metadata() else { return false };
+        let stamp = Some(Stamp::of(&metadata));
+        let known = self.unseen.remove(path);
+        if known.is_none() && ignored && !self.forced.contains(path) {
+            if at_start.flatten() != stamp && !is_inside_ignored {
+                self.left_out.push(path.to_string());
+            }
+        } else if known != stamp {
+            self.files.extend(Mode::of(&metadata).map(|mode| (path.clone(), mode)));
+        }
+        false
+    }
+
+    fn unreadable(&mut self, folder: &RelativePath, error: io::Error) -> io::Result<()> {
+        // Carrying on would report its files as deleted.
+        if self.unseen.range(folder.descendants()).next().is_some() { Err(error) } else { Ok(()) }
+    }
+}
+
+/// Tests of error handling leave files behind that their own owner may not read.
+fn make_readable(path: &Path, needed: u32) {
+    if let Ok(metadata) = path.metadata()
+        && let mode = metadata.permissions().mode()
+        && mode & needed != needed
+    {
+        let _ = std::fs::set_permissions(path, std::fs::Permissions::from_mode(mode | needed));
+    }
+}
+
+async fn send_file(path: &Path, mode: Mode, stream: &mut Stream) -> Result<()> {
+    if mode == Mode::Symlink {
+        return send_content(fs_err::read_link(path)?.as_os_str().as_bytes(), stream).await;
+    }
+    make_readable(path, 0o400);
+    let mut file = fs_err::File::open(path)?;
+    let mut buffer = Vec::new();
+    while file.by_ref().take(CHUNK_BYTES as u64).read_to_end(&mut buffer)? > 0 {
+        frame::send_data(stream, Channel::Output, &buffer).await?;
+        buffer.clear();
+    }
+    Ok(())
+}
+
+pub(crate) async fn send_content(mut source: impl AsyncRead + Unpin, stream: &mut Stream) -> Result<()> {
+    let mut buffer = Vec::with_capacity(CHUNK_BYTES);
+    while source.read_buf(&mut buffer).await? > 0 {
+        frame::send_data(stream, Channel::Output, &buffer).await?;
+        buffer.clear();
+    }
+    Ok(())
+}

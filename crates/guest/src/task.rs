@@ -1,0 +1,53 @@
+//! Runs the built-in agent on a stream of the link.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use agent::{Folders, Host, Job};
+use wire::conversation::{Request, Response, Task};
+use wire::frame;
+use wire::link::Stream;
+
+use crate::processes::{Processes, output_pipe};
+
+struct LinkedHost(Stream);
+
+impl Host for LinkedHost {
+    async fn tell(&mut self, request: Request) -> io::Result<()> {
+        frame::send(&mut self.0, &request).await
+    }
+
+    async fn hear(&mut self) -> io::Result<Response> {
+        frame::receive(&mut self.0).await
+    }
+}
+
+pub(crate) async fn run(task: Task, stream: Stream, processes: Rc<Processes>) -> io::Result<()> {
+    let folder = |variable, default: &str| processes.variable(variable).map_or(default.into(), PathBuf::from);
+    let folders = Folders {
+        working: processes.directory().into(),
+        home: folder("HOME", "/"),
+        scratch: folder("TMPDIR", "/tmp").join("steading"),
+    };
+    let shell = find_shell(&processes);
+    let start = move |script: &str| start_job(&processes, &shell, script);
+    agent::run(task, &mut LinkedHost(stream), Box::new(start), folders).await
+}
+
+fn find_shell(processes: &Processes) -> PathBuf {
+    let mut candidates = std::env::split_paths(processes.variable("PATH").unwrap_or_default())
+        .filter(|folder| folder.is_absolute())
+        .map(|folder| folder.join("bash"));
+    candidates.find(|bash| bash.is_file()).unwrap_or_else(|| "/bin/sh".into())
+}
+
+fn start_job(processes: &Processes, shell: &Path, script: &str) -> io::Result<Job> {
+    let (output, writer) = output_pipe()?;
+    let mut command = processes.command(shell);
+    command.args(["-c", "--", script]).stdout(writer.try_clone()?).stderr(writer);
+    // Nobody can answer an editor or a pager, and colours only cost tokens.
+    command.envs([("TERM", "dumb"), ("NO_COLOR", "1"), ("PAGER", "cat"), ("GIT_EDITOR", "true")]);
+    let child = processes.spawn(command)?;
+    Ok(Job { pid: child.pid, output, exit: Box::pin(child.wait()) })
+}

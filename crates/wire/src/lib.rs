@@ -1,0 +1,50 @@
+//! The link between the host and a guest, and the messages on it. It holds no policy.
+//!
+//! Every stream starts with one [`Open`] message, which says what the rest of it carries.
+
+pub mod checkpoint;
+pub mod conversation;
+pub mod frame;
+pub mod limits;
+pub mod link;
+pub mod path;
+pub mod process;
+
+use std::ffi::OsString;
+
+use serde::{Deserialize, Serialize};
+
+/// The first message of a stream that the host opens.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Open {
+    /// Always the link's first stream. Answered with an [`Ack`].
+    Setup(Setup),
+    /// Then raw input one way, and frames of output and a [`process::Exit`] the other.
+    Exec(process::Command),
+    Signal { process: process::Id, signal: i32 },
+    Resize { process: process::Id, size: process::TerminalSize },
+    /// Then [`conversation::Request`]s from the agent and [`conversation::Response`]s from the host.
+    Agent(conversation::Task),
+    /// Ends every process but the guest. Answered with an [`Ack`].
+    Quiesce,
+    /// Then batches of [`checkpoint::Known`] from the host, and [`checkpoint::Found`] from the guest.
+    Checkpoint(checkpoint::Survey),
+}
+
+pub type Ack = Result<(), String>;
+
+/// What every process of the sandbox starts from.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Setup {
+    pub environment: Vec<(OsString, OsString)>,
+    pub directory: OsString,
+    /// `None` on the back end that isolates nothing.
+    pub confinement: Option<Confinement>,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Confinement {
+    pub memory_bytes: u64,
+    /// Threads count as processes, as they do for the kernel.
+    pub processes: u64,
+}

@@ -1,0 +1,163 @@
+//! One byte stream, carrying many, each with its own flow control.
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::io;
+use std::task::Poll;
+
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufStream};
+use tokio::sync::{mpsc, oneshot};
+use tokio_util::compat::{Compat, FuturesAsyncReadCompatExt, TokioAsyncReadCompatExt};
+
+use crate::limits;
+
+/// Raised whenever a message changes. Host and guest must agree exactly.
+pub const VERSION: u32 = 1;
+const MAGIC: &[u8; 8] = b"steading";
+
+/// Poll both directions of a stream from one task: they share a waker.
+pub type Stream = Compat<yamux::Stream>;
+
+#[derive(Debug, Clone, Copy)]
+pub enum Side {
+    Host,
+    Guest,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum HandshakeError {
+    #[error("the link closed before the handshake")]
+    Closed(#[from] io::Error),
+    #[error("the other end of the link is not steading")]
+    Foreign,
+    #[error("the other end speaks version {0} of the link, and this one speaks version {VERSION}")]
+    Version(u32),
+}
+
+/// Opens streams. The link closes when its last clone is dropped.
+#[derive(Debug, Clone)]
+pub struct Link {
+    requests: mpsc::Sender<oneshot::Sender<Stream>>,
+}
+
+/// The streams that the other side opens. Dropping it refuses them.
+#[derive(Debug)]
+pub struct Incoming(mpsc::Receiver<Stream>);
+
+impl Link {
+    pub async fn connect<T>(transport: T, side: Side) -> Result<(Self, Incoming), HandshakeError>
+    where
+        T: AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    {
+        let mut transport = BufStream::new(transport);
+        handshake(&mut transport).await?;
+
+        let mut config = yamux::Config::default();
+        config
+            .set_max_num_streams(limits::STREAMS)
+            .set_max_connection_receive_window(Some(limits::BUFFERED_BYTES))
+            .set_split_send_size(limits::CHUNK_BYTES);
+        let mode = match side {
+            Side::Host => yamux::Mode::Client,
+            Side::Guest => yamux::Mode::Server,
+        };
+        let (requests, requested) = mpsc::channel(limits::STREAMS);
+        let (accepted, incoming) = mpsc::channel(limits::STREAMS);
+        tokio::spawn(drive(yamux::Connection::new(transport.compat(), config, mode), requested, accepted));
+        Ok((Self { requests }, Incoming(incoming)))
+    }
+
+    /// The other side learns of the stream with its first byte.
+    pub async fn open(&self) -> io::Result<Stream> {
+        let closed = || io::Error::new(io::ErrorKind::BrokenPipe, "the link is closed");
+        let (reply, stream) = oneshot::channel();
+        self.requests.send(reply).await.map_err(|_| closed())?;
+        stream.await.map_err(|_| closed())
+    }
+}
+
+impl Incoming {
+    /// `None` once the link has closed.
+    pub async fn next(&mut self) -> Option<Stream> {
+        self.0.recv().await
+    }
+}
+
+async fn handshake(transport: &mut (impl AsyncRead + AsyncWrite + Unpin)) -> Result<(), HandshakeError> {
+    transport.write_all(MAGIC).await?;
+    transport.write_u32(VERSION).await?;
+    transport.flush().await?;
+
+    let mut magic = [0; MAGIC.len()];
+    transport.read_exact(&mut magic).await?;
+    if magic != *MAGIC {
+        return Err(HandshakeError::Foreign);
+    }
+    match transport.read_u32().await? {
+        VERSION => Ok(()),
+        other => Err(HandshakeError::Version(other)),
+    }
+}
+
+/// Moves frames until either side hangs up or breaks the protocol. Every stream then ends.
+async fn drive<T: AsyncRead + AsyncWrite + Unpin>(
+    mut connection: yamux::Connection<Compat<T>>,
+    mut requested: mpsc::Receiver<oneshot::Sender<Stream>>,
+    accepted: mpsc::Sender<Stream>,
+) {
+    let mut waiting = VecDeque::new();
+    poll_fn(|context| {
+        while let Poll::Ready(request) = requested.poll_recv(context) {
+            match request {
+                Some(reply) => waiting.push_back(reply),
+                None => return Poll::Ready(()),
+            }
+        }
+        while !waiting.is_empty()
+            && let Poll::Ready(opened) = connection.poll_new_outbound(context)
+        {
+            let (Ok(stream), Some(reply)) = (opened, waiting.pop_front()) else { return Poll::Ready(()) };
+            let _ = reply.send(stream.compat());
+        }
+        while let Poll::Ready(inbound) = connection.poll_next_inbound(context) {
+            let Some(Ok(stream)) = inbound else { return Poll::Ready(()) };
+            // A stream that nobody takes is reset by being dropped.
+            let _ = accepted.try_send(stream.compat());
+        }
+        Poll::Pending
+    })
+    .await;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    async fn handshake_against(greeting: &[u8]) -> HandshakeError {
+        let (ours, mut theirs) = tokio::io::duplex(64);
+        theirs.write_all(greeting).await.unwrap();
+        Link::connect(ours, Side::Host).await.unwrap_err()
+    }
+
+    #[tokio::test]
+    async fn another_version_or_program_is_refused() {
+        assert!(matches!(handshake_against(b"steading\0\0\0\xff").await, HandshakeError::Version(255)));
+        assert!(matches!(handshake_against(b"SSH-2.0-OpenSSH").await, HandshakeError::Foreign));
+    }
+
+    #[tokio::test]
+    async fn a_stream_that_nobody_reads_does_not_stall_another() {
+        let (near, far) = tokio::io::duplex(4096);
+        let (host, guest) = tokio::join!(Link::connect(near, Side::Host), Link::connect(far, Side::Guest));
+        let ((host, _), (_guest, mut incoming)) = (host.unwrap(), guest.unwrap());
+
+        let mut download = host.open().await.unwrap();
+        let flood = tokio::spawn(async move { download.write_all(&vec![0; 8 << 20]).await });
+        let _unread = incoming.next().await.unwrap();
+
+        let mut keyboard = host.open().await.unwrap();
+        keyboard.write_all(b"k").await.unwrap();
+        assert_eq!(incoming.next().await.unwrap().read_u8().await.unwrap(), b'k');
+        assert!(!flood.is_finished());
+    }
+}
