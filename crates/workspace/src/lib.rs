@@ -1,0 +1,38 @@
+//! A project's way into a sandbox and back: the private copy, its checkpoint, `diff` and `apply`.
+//!
+//! Once a guest has run, the host never reads the copy again. It only deletes it.
+
+mod apply;
+mod blobs;
+mod change;
+mod checkpoint;
+mod commits;
+mod copy;
+mod git;
+mod git_config;
+mod hazards;
+mod ignored;
+mod in_place;
+mod install;
+mod instructions;
+mod manifest;
+mod merge;
+mod patch;
+mod plan;
+mod project;
+mod removal;
+mod replay;
+mod repository;
+mod scan;
+mod storage;
+
+pub use crate::apply::{Applied, Conflicts};
+pub use crate::change::Change;
+pub use crate::checkpoint::{Checkpoint, Commits};
+pub use crate::hazards::Hazard;
+pub use crate::manifest::Manifest;
+pub use crate::patch::PatchStyle;
+pub use crate::plan::{Filled, Options, Plan};
+pub use crate::project::Project;
+pub use crate::removal::remove_tree;
+pub use crate::storage::Storage;

@@ -1,0 +1,158 @@
+//! The bubblewrap back end.
+
+use std::fs::File;
+use std::io::{self, Seek, Write};
+use std::os::fd::AsRawFd;
+use std::path::Path;
+
+use anyhow::Result;
+use diagnostic::problem;
+use rustix::fs::MemfdFlags;
+use rustix::io::FdFlags;
+use tokio::process::{Child, Command};
+
+use crate::overlay::{NoOverlays, Overlays};
+use crate::toolchains::Toolchains;
+use crate::view::View;
+use crate::{Access, GUEST_COMMAND, Mount, Spec, system};
+
+const GUEST_INSIDE: &str = "/run/steading/guest";
+
+/// Named one by one: `--unshare-all` would carry on without a user namespace.
+const ISOLATION: &[&str] = &[
+    "--unshare-user",
+    "--unshare-pid",
+    "--unshare-net",
+    "--unshare-ipc",
+    "--unshare-uts",
+    "--unshare-cgroup-try",
+    "--die-with-parent",
+    "--new-session",
+    // The first process of a PID namespace cannot be killed from inside it.
+    "--as-pid-1",
+    "--cap-drop",
+    "ALL",
+    "--hostname",
+    system::HOST_NAME,
+];
+
+pub(crate) fn launch(spec: &Spec, spawn: impl FnOnce(&mut Command) -> io::Result<Child>) -> Result<Child> {
+    let program = spec.account.find("bwrap").ok_or_else(|| problem("bubblewrap is not installed", install_hint("bubblewrap")))?;
+    let view = view(spec)?;
+    let mut command = Command::new(program);
+    command.args(ISOLATION).args(["--proc", "/proc", "--dev", "/dev"]);
+    command.args(["--size", &spec.limits.memory_bytes.to_string(), "--tmpfs", "/dev/shm"]);
+
+    let mut overlays = Overlays::new();
+    let mut masks = Vec::new();
+    for Mount { source, target, access } in view.mounts() {
+        match access {
+            Access::ReadOnly => command.arg("--ro-bind").arg(source),
+            Access::Writable => command.arg("--bind").arg(source),
+            Access::CopyOnWrite => command.arg("--bind").arg(overlays.add(&spec.folder, source)?),
+        };
+        command.arg(target);
+        let revealed = spec.hidden.iter().filter(|hidden| hidden.is_dir());
+        for rest in revealed.filter_map(|hidden| hidden.strip_prefix(source).ok()) {
+            command.args(["--size", "4096", "--tmpfs"]).arg(target.join(rest));
+            masks.push(target.join(rest));
+        }
+    }
+    for (link, target) in view.links() {
+        command.arg("--symlink").arg(target).arg(link);
+    }
+    let mut files = Vec::new();
+    for (path, text) in &view.files {
+        let mut file = File::from(rustix::fs::memfd_create(c"file", MemfdFlags::CLOEXEC)?);
+        file.write_all(text.as_bytes())?;
+        file.rewind()?;
+        command.args(["--perms", "0644", "--file", &file.as_raw_fd().to_string()]).arg(path);
+        files.push(file);
+    }
+    // These live in memory, which no limit would count.
+    for folder in masks.iter().map(AsRef::as_ref).chain([Path::new("/dev"), Path::new("/")]) {
+        command.arg("--remount-ro").arg(folder);
+    }
+    command.args(["--chdir", "/", GUEST_INSIDE, GUEST_COMMAND]);
+
+    let uses_overlays = !overlays.is_empty();
+    let prepare = move || {
+        close_inherited_descriptors();
+        files.iter().try_for_each(|file| rustix::io::fcntl_setfd(file, FdFlags::empty()))?;
+        if uses_overlays { overlays.mount() } else { Ok(()) }
+    };
+    // SAFETY: the closure only makes system calls; it neither allocates nor takes a lock.
+    unsafe { command.pre_exec(prepare) };
+    spawn(&mut command).map_err(|error| if uses_overlays { NoOverlays(error).into() } else { error.into() })
+}
+
+/// Whatever our own parent left open, such as a file or an agent's socket, must not come along.
+fn close_inherited_descriptors() {
+    // SAFETY: the call takes no pointers, and only marks descriptors to be closed by exec.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
+}
+
+fn view(spec: &Spec) -> Result<View> {
+    let mut view = View::default();
+    system::add(&mut view, &spec.account);
+    let home = view.resolve(&spec.account.home).unwrap_or_else(|| spec.account.home.clone());
+    fs_err::create_dir_all(spec.folder.join("home"))?;
+    view.mount(Mount::new(spec.folder.join("tmp"), "/tmp", Access::Writable));
+    view.mount(Mount::new(spec.folder.join("home"), &home, Access::Writable));
+    view.mount(Mount::new(&spec.output, spec.output_inside(), Access::Writable));
+    view.mount(Mount::new(&spec.guest, GUEST_INSIDE, Access::ReadOnly));
+
+    let mounted = spec.mounts.iter().map(|mount| &mount.target);
+    let private = mounted.chain(&spec.hidden).map(AsRef::as_ref).collect();
+    let cache_access = if spec.overlays { Access::CopyOnWrite } else { Access::ReadOnly };
+    Toolchains { view: &mut view, account: &spec.account, home, private, cache_access }.add();
+    spec.mounts.iter().for_each(|mount| view.mount(mount.clone()));
+    Ok(view)
+}
+
+/// What to do about bubblewrap's last words.
+pub(crate) fn remedy(message: &str) -> String {
+    let mentions = |words: &[&str]| words.iter().any(|word| message.contains(word));
+    if mentions(&["No space left"]) && !mentions(&["namespace"]) {
+        diagnostic::FULL_DISK_HINT.into()
+    } else if mentions(&["Unknown option"]) {
+        format!("steading needs bubblewrap 0.8 or later; {}", install_hint("bubblewrap"))
+    } else if mentions(&["mount proc"]) {
+        "inside a container, /proc must be unmasked: `--security-opt systempaths=unconfined` for Docker".into()
+    } else if !mentions(&["namespace", "uid map", "RTM_NEW", "slave"]) {
+        "`steading doctor` checks what a sandbox needs".into()
+    } else if apparmor_restricts() {
+        "AppArmor restricts user namespaces on this system; `steading doctor --fix` shows the profile to install".into()
+    } else {
+        "the kernel refused a user namespace. Allow them with `sudo sysctl user.max_user_namespaces=15000` (and \
+         `kernel.unprivileged_userns_clone=1` where it exists). Where AppArmor restricts them, `steading doctor \
+         --fix` shows the profile to install. In a container, its seccomp profile must allow them"
+            .into()
+    }
+}
+
+pub fn apparmor_restricts() -> bool {
+    let setting = std::fs::read_to_string("/proc/sys/kernel/apparmor_restrict_unprivileged_userns");
+    setting.is_ok_and(|setting| setting.trim() == "1")
+}
+
+/// Lets `executable`, and the bubblewrap that it starts, make user namespaces.
+pub fn apparmor_profile(executable: &Path) -> String {
+    let path = executable.display();
+    format!("abi <abi/4.0>,\n\nprofile \"{path}\" \"{path}\" flags=(unconfined) {{\n  userns,\n}}\n")
+}
+
+/// The command that installs a package on this distribution.
+pub fn install_hint(package: &str) -> String {
+    let managers = [
+        ("/usr/bin/apt-get", "sudo apt-get install"),
+        ("/usr/bin/dnf", "sudo dnf install"),
+        ("/usr/bin/pacman", "sudo pacman -S"),
+        ("/usr/bin/zypper", "sudo zypper install"),
+        ("/etc/NIXOS", "nix-shell -p"),
+    ];
+    match managers.iter().find(|(mark, _)| Path::new(mark).exists()) {
+        Some((_, command)) => format!("install it with `{command} {package}`"),
+        None => format!("install your distribution's {package} package"),
+    }
+}

@@ -1,0 +1,111 @@
+//! Who the sandbox's user is, and the few variables that it starts with.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use diagnostic::problem;
+
+use crate::{Spec, toolchains};
+
+const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+
+/// Variables that say where a tool is or how to show text. None of them holds a secret.
+const PASSED: &[&str] = &[
+    "ASDF_DIR",
+    "CC",
+    "COLORTERM",
+    "CONDA_PREFIX",
+    "CXX",
+    "GOPATH",
+    "JAVA_HOME",
+    "LANG",
+    "LANGUAGE",
+    "LC_ALL",
+    "LC_CTYPE",
+    "LOCALE_ARCHIVE",
+    "NIX_CFLAGS_COMPILE",
+    "NIX_LD",
+    "NIX_LDFLAGS",
+    "NIX_LD_LIBRARY_PATH",
+    "NO_COLOR",
+    "PKG_CONFIG_PATH",
+    "PYENV_VERSION",
+    "RUSTFLAGS",
+    "RUSTUP_TOOLCHAIN",
+    "TERM",
+    "TZ",
+    "VIRTUAL_ENV",
+];
+
+/// With no network, package managers should go straight to their caches.
+const OFFLINE: &[(&str, &str)] = &[
+    ("CARGO_NET_OFFLINE", "true"),
+    ("npm_config_offline", "true"),
+    ("npm_config_update_notifier", "false"),
+    ("PIP_DISABLE_PIP_VERSION_CHECK", "1"),
+    ("UV_OFFLINE", "1"),
+];
+
+/// The user on the host, with the environment that steading was started in.
+#[derive(Debug, Clone)]
+pub struct Account {
+    pub name: String,
+    pub home: PathBuf,
+    variables: Vec<(OsString, OsString)>,
+}
+
+impl Account {
+    pub fn current() -> Result<Self> {
+        let home = std::env::home_dir().filter(|home| home.is_absolute() && home.parent().is_some());
+        let home = home.ok_or_else(|| problem("the home folder is unknown", "set HOME to a folder of your own"))?;
+        Ok(Self::new(home, std::env::vars_os().collect()))
+    }
+
+    pub fn new(home: PathBuf, variables: Vec<(OsString, OsString)>) -> Self {
+        let mut account = Self { name: String::new(), home, variables };
+        let is_plain = |name: &&str| !name.is_empty() && !name.contains([':', '\n']);
+        let name = account.variable("USER").and_then(|name| name.to_str()).filter(is_plain);
+        let default = if rustix::process::getuid().is_root() { "root" } else { "user" };
+        account.name = name.unwrap_or(default).to_owned();
+        account
+    }
+
+    pub(crate) fn variable(&self, name: &str) -> Option<&Path> {
+        let found = self.variables.iter().find(|(key, value)| key == name && !value.is_empty());
+        found.map(|(_, value)| Path::new(value))
+    }
+
+    pub(crate) fn path(&self) -> impl Iterator<Item = PathBuf> {
+        std::env::split_paths(self.variable("PATH").unwrap_or(Path::new(DEFAULT_PATH)))
+    }
+
+    /// The program of that name on the user's PATH. Relative entries would find the project's files.
+    pub(crate) fn find(&self, program: &str) -> Option<PathBuf> {
+        let mut candidates = self.path().filter(|folder| folder.is_absolute()).map(|folder| folder.join(program));
+        candidates.find(|candidate| candidate.is_file())
+    }
+}
+
+pub(crate) fn variables(spec: &Spec) -> Vec<(OsString, OsString)> {
+    let account = &spec.account;
+    let temporary = if spec.backend.isolates() { "/tmp".into() } else { spec.folder.join("tmp") };
+    let mut variables: Vec<(&str, &Path)> = vec![
+        ("PATH", account.variable("PATH").unwrap_or(Path::new(DEFAULT_PATH))),
+        ("HOME", &account.home),
+        ("USER", Path::new(&account.name)),
+        ("LOGNAME", Path::new(&account.name)),
+        ("PWD", &spec.directory),
+        ("SHELL", Path::new(if Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" })),
+        ("TMPDIR", &temporary),
+        ("STEADING_OUTPUT", spec.output_inside()),
+    ];
+    let passed = PASSED.iter().copied().chain(toolchains::location_variables());
+    variables.extend(passed.filter_map(|name| Some((name, account.variable(name)?))));
+    if spec.backend.isolates() {
+        variables.extend(OFFLINE.iter().map(|(name, value)| (*name, Path::new(value))));
+        // The record of which projects mise may trust stays on the host. In here, all may be.
+        variables.push(("MISE_TRUSTED_CONFIG_PATHS", Path::new("/")));
+    }
+    variables.into_iter().map(|(name, value)| (name.into(), value.into())).collect()
+}

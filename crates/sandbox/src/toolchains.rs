@@ -1,0 +1,193 @@
+//! The user's own tools inside a sandbox: read-only, with copy-on-write caches and no credentials.
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+
+use crate::view::View;
+use crate::{Access, Account, secret_files, tool_settings};
+
+/// A folder that a tool keeps in the user's home, unless a variable moves it.
+struct Location {
+    variable: &'static str,
+    default: &'static str,
+    /// Below the folder. The empty path is all of it.
+    programs: &'static [&'static str],
+    caches: &'static [&'static str],
+}
+
+const fn location(
+    variable: &'static str,
+    default: &'static str,
+    programs: &'static [&'static str],
+    caches: &'static [&'static str],
+) -> Location {
+    Location { variable, default, programs, caches }
+}
+
+const LOCATIONS: &[Location] = &[
+    location("ASDF_DATA_DIR", ".asdf", &[""], &[]),
+    location("BUN_INSTALL", ".bun", &["bin", "install/global"], &["install/cache"]),
+    location("CARGO_HOME", ".cargo", &["bin"], &["registry", "git"]),
+    location("FNM_DIR", ".local/share/fnm", &[""], &[]),
+    location("GOPATH", "go", &["bin"], &["pkg/mod"]),
+    location("GOROOT", "sdk/go", &[""], &[]),
+    location("GRADLE_USER_HOME", ".gradle", &[], &["caches/modules-2", "wrapper"]),
+    location("MISE_DATA_DIR", ".local/share/mise", &["installs", "plugins", "shims"], &[]),
+    location("NVM_DIR", ".nvm", &[""], &[]),
+    location("PYENV_ROOT", ".pyenv", &[""], &[]),
+    location("RBENV_ROOT", ".rbenv", &[""], &[]),
+    location("RUSTUP_HOME", ".rustup", &[""], &[]),
+    location("SDKMAN_DIR", ".sdkman", &["candidates"], &[]),
+    location("UV_CACHE_DIR", ".cache/uv", &[], &[""]),
+    location("VOLTA_HOME", ".volta", &[""], &[]),
+    location("npm_config_cache", ".npm", &[], &["_cacache"]),
+    location(
+        "XDG_CACHE_HOME",
+        ".cache",
+        &["ms-playwright", "node-gyp"],
+        &["go-build", "node/corepack", "pip", "pnpm", "pypoetry", "uv", "yarn"],
+    ),
+    location("XDG_DATA_HOME", ".local/share", &["pipx/shared", "uv/python"], &["pnpm/store"]),
+    location("", "", &[], &[".m2/repository", ".yarn/berry/cache"]),
+];
+
+/// One of these beside a `bin` folder marks an installation.
+const INSTALL_MARKS: &[&str] = &["lib", "lib64", "libexec", "share", "include", "pkg/tool"];
+/// What is shown of a prefix that also holds the user's own things.
+const INSTALL_PARTS: &[&str] = &["lib", "lib64", "libexec", "include", "pyvenv.cfg"];
+
+pub(crate) fn location_variables() -> impl Iterator<Item = &'static str> {
+    LOCATIONS.iter().map(|location| location.variable).filter(|variable| !variable.is_empty())
+}
+
+pub(crate) struct Toolchains<'a> {
+    pub(crate) view: &'a mut View,
+    pub(crate) account: &'a Account,
+    /// The real path of the home folder.
+    pub(crate) home: PathBuf,
+    /// Folders that the sandbox gets in another way, or never: the project and steading's own.
+    pub(crate) private: Vec<&'a Path>,
+    pub(crate) cache_access: Access,
+}
+
+impl Toolchains<'_> {
+    pub(crate) fn add(mut self) {
+        for location in LOCATIONS {
+            let moved = self.account.variable(location.variable).filter(|folder| folder.is_absolute());
+            let folder = moved.map_or_else(|| self.account.home.join(location.default), Path::to_owned);
+            if !folder.is_dir() {
+                continue;
+            }
+            location.programs.iter().for_each(|part| self.show_without_secrets(&folder.join(part)));
+            for cache in location.caches {
+                if let Some(real) = self.admit(&folder.join(cache)).filter(|real| real.is_dir()) {
+                    self.view.show(&real, self.cache_access);
+                }
+            }
+        }
+        let mut seen = HashSet::new();
+        for folder in self.account.path().filter(|folder| folder.is_absolute()) {
+            self.add_programs(&folder, &mut seen);
+        }
+        for (path, text) in tool_settings::without_credentials(self.account) {
+            let path = path.strip_prefix(&self.account.home).map_or(path.clone(), |rest| self.home.join(rest));
+            // Where its folder is a symlink or a mount, there is nowhere to put a copy.
+            let is_own = |folder: &Path| folder.canonicalize().is_ok_and(|real| real == folder);
+            if path.parent().is_some_and(is_own) && !self.view.shows(&path) && !self.is_private(&path) {
+                self.view.files.push((path, text));
+            }
+        }
+    }
+
+    /// A folder of programs, with what they need to run.
+    fn add_programs(&mut self, folder: &Path, seen: &mut HashSet<PathBuf>) {
+        let Some(real) = self.view.resolve(folder).filter(|real| !self.is_private(real)) else { return };
+        let is_system = real.starts_with("/usr") && !real.starts_with("/usr/local") || real.starts_with("/nix");
+        if is_system || !seen.insert(real.clone()) {
+            return;
+        }
+        if !self.view.shows(&real) {
+            self.add_installation(&real);
+            self.show_without_secrets(&real);
+        }
+        let entries = real.read_dir().into_iter().flatten().flatten();
+        for link in entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_symlink())) {
+            // Most links name a neighbour, which is visible already.
+            let leads_away = link.path().read_link().is_ok_and(|target| target.components().count() > 1);
+            if leads_away && self.view.shows(&real) {
+                self.add_program(&link.path(), seen);
+            }
+        }
+    }
+
+    fn add_program(&mut self, link: &Path, seen: &mut HashSet<PathBuf>) {
+        let Some(program) = self.admit(link).filter(|program| !self.view.shows(program)) else { return };
+        let is_program = program.is_file() && rustix::fs::access(&program, rustix::fs::Access::EXEC_OK).is_ok();
+        let Some(folder) = program.parent().filter(|_| is_program) else { return };
+        if is_bin(folder) {
+            self.add_programs(folder, seen);
+        } else {
+            self.add_installation(folder);
+        }
+        self.view.show(&program, Access::ReadOnly);
+    }
+
+    /// The installation that a folder of programs belongs to.
+    fn add_installation(&mut self, folder: &Path) {
+        let packages = folder.ancestors().filter(|folder| folder.ends_with("node_modules")).last();
+        let vendor = folder.ancestors().find(|folder| folder.parent() == Some(Path::new("/opt")));
+        if let Some(whole) = packages.or(vendor.filter(|vendor| !self.holds_private(vendor))) {
+            return self.show_without_secrets(whole);
+        }
+        let Some(prefix) = folder.parent().filter(|prefix| is_bin(folder) && *prefix != self.home) else { return };
+        // A hidden folder in the home is where a tool keeps its login, under any name.
+        let is_hidden = prefix.parent() == Some(&self.home)
+            && prefix.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
+        let is_mixed = is_hidden || prefix.join(".git").exists() || self.holds_private(prefix);
+        if is_mixed {
+            INSTALL_PARTS.iter().for_each(|part| self.show_without_secrets(&prefix.join(part)));
+        } else if INSTALL_MARKS.iter().any(|mark| prefix.join(mark).is_dir()) {
+            self.show_without_secrets(prefix);
+        }
+    }
+
+    /// One mount where the folder is clean; otherwise one for each thing in it that is.
+    fn show_without_secrets(&mut self, folder: &Path) {
+        let Some(real) = self.admit(folder).filter(|real| !self.view.shows(real)) else { return };
+        let is_secret = |path: &PathBuf| secret_files::is_secret_in_toolchain(path);
+        let entries = |folder: &Path| -> Vec<PathBuf> {
+            folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).collect()
+        };
+        let (children, settings) = (entries(&real), real.join("etc"));
+        if !children.iter().chain(&entries(&settings)).any(is_secret) {
+            return self.view.show(&real, Access::ReadOnly);
+        }
+        for child in children.iter().filter(|child| !is_secret(child)) {
+            if child.is_symlink() {
+                self.view.resolve(child);
+            } else if *child == settings {
+                self.show_without_secrets(child);
+            } else {
+                self.view.show(child, Access::ReadOnly);
+            }
+        }
+    }
+
+    /// The real path, unless showing it would show more than a tool.
+    fn admit(&mut self, path: &Path) -> Option<PathBuf> {
+        let is_shared = |real: &Path| real.starts_with("/proc") || real.starts_with("/dev") || real == Path::new("/tmp");
+        self.view.resolve(path).filter(|real| !self.holds_private(real) && !self.is_private(real) && !is_shared(real))
+    }
+
+    fn holds_private(&self, folder: &Path) -> bool {
+        self.home.starts_with(folder) || self.private.iter().any(|private| private.starts_with(folder))
+    }
+
+    fn is_private(&self, path: &Path) -> bool {
+        self.private.iter().any(|private| path.starts_with(private))
+    }
+}
+
+fn is_bin(folder: &Path) -> bool {
+    folder.ends_with("bin") || folder.ends_with("sbin")
+}

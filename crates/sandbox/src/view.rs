@@ -1,0 +1,80 @@
+//! The file system that a sandbox sees: mounts, symlinks and a few made-up files.
+
+use std::collections::BTreeMap;
+use std::path::{Component, Path, PathBuf};
+
+use crate::{Access, Mount};
+
+/// The kernel's own bound on symlinks in one path.
+const MOST_LINKS: usize = 40;
+
+#[derive(Debug, Default)]
+pub(crate) struct View {
+    /// By target, so that every mount comes after those that hold it.
+    mounts: BTreeMap<PathBuf, Mount>,
+    links: BTreeMap<PathBuf, PathBuf>,
+    pub(crate) files: Vec<(PathBuf, String)>,
+}
+
+impl View {
+    /// Replaces whatever was planned at the same place.
+    pub(crate) fn mount(&mut self, mount: Mount) {
+        self.mounts.insert(mount.target.clone(), mount);
+    }
+
+    /// Shows a host path, if it exists, at its own place.
+    pub(crate) fn show(&mut self, path: &Path, access: Access) {
+        if let Some(real) = self.resolve(path) {
+            self.mounts.entry(real.clone()).or_insert_with(|| Mount::new(&real, &real, access));
+        }
+    }
+
+    /// The real path. The symlinks on the way are kept, so that the name works inside too.
+    pub(crate) fn resolve(&mut self, path: &Path) -> Option<PathBuf> {
+        let mut links = Vec::new();
+        let real = follow(PathBuf::from("/"), path, &mut links)?;
+        self.links.extend(links);
+        Some(real)
+    }
+
+    /// Whether the host's own file at this real path is visible.
+    pub(crate) fn shows(&self, path: &Path) -> bool {
+        self.holder(path).is_some_and(|mount| mount.source == mount.target)
+    }
+
+    /// Without those that repeat what is there anyway.
+    pub(crate) fn mounts(&self) -> impl Iterator<Item = &Mount> {
+        let is_plain = |mount: &Mount| mount.access == Access::ReadOnly && mount.source == mount.target;
+        self.mounts.values().filter(move |mount| {
+            !(is_plain(mount) && mount.target.parent().and_then(|parent| self.holder(parent)).is_some_and(is_plain))
+        })
+    }
+
+    /// The symlinks that no mount brings along or covers.
+    pub(crate) fn links(&self) -> impl Iterator<Item = (&PathBuf, &PathBuf)> {
+        self.links.iter().filter(|(link, _)| {
+            !self.shows(link) && !self.mounts.keys().any(|target| target.starts_with(link))
+        })
+    }
+
+    fn holder(&self, path: &Path) -> Option<&Mount> {
+        path.ancestors().find_map(|folder| self.mounts.get(folder))
+    }
+}
+
+fn follow(mut real: PathBuf, path: &Path, links: &mut Vec<(PathBuf, PathBuf)>) -> Option<PathBuf> {
+    for component in path.components() {
+        match component {
+            Component::ParentDir => drop(real.pop()),
+            Component::CurDir => {}
+            _ => real.push(component),
+        }
+        if matches!(component, Component::Normal(_)) && real.symlink_metadata().ok()?.is_symlink() {
+            let target = real.read_link().ok().filter(|_| links.len() < MOST_LINKS)?;
+            links.push((real.clone(), target.clone()));
+            real.pop();
+            real = follow(real, &target, links)?;
+        }
+    }
+    Some(real)
+}

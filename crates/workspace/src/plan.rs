@@ -1,0 +1,277 @@
+//! Brings a project into a sandbox in two steps: a quick plan that gives the mounts, and the filling,
+//! which goes on while the sandbox starts and the model thinks.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use rayon::prelude::*;
+use sandbox::secret_files::{self, Among};
+use sandbox::{Access, Backend, Mount};
+use wire::checkpoint::{self, Stamp};
+use wire::path::RelativePath;
+use worktree::Kind;
+
+use crate::copy::{Originals, copy_entry, finish_folder};
+use crate::ignored::{self, Below};
+use crate::manifest::{Manifest, Source};
+use crate::project::{locate, relative_to};
+use crate::repository::Repository;
+use crate::scan::{Contents, Scan};
+use crate::storage::{self, Survives};
+use crate::{Project, Storage, in_place};
+
+const OBJECTS_INSIDE: &str = "/run/steading/objects";
+/// Fewer files than this are not worth handing to another thread.
+const FILES_PER_TASK: usize = 32;
+
+#[derive(Debug, Clone)]
+pub struct Options {
+    pub backend: Backend,
+    pub in_place: bool,
+    /// Paths below the root that go in although they look like secrets.
+    pub include: Vec<PathBuf>,
+    /// Real paths that are not the project's even where they lie in it: the home, steading's, mounts.
+    pub foreign: Vec<PathBuf>,
+}
+
+pub struct Plan {
+    pub(crate) root: PathBuf,
+    pub(crate) storage: Storage,
+    pub(crate) options: Options,
+    pub(crate) contents: Contents,
+    foreign: Vec<RelativePath>,
+    /// The ignored folders that are mounted and not copied.
+    overlaid: Vec<RelativePath>,
+    /// In place, secrets must be known before the start, since only a mount can cover them.
+    pub(crate) covered: Below,
+}
+
+/// A workspace that is ready, and what the user should know about it.
+pub struct Filled {
+    pub manifest: Manifest,
+    /// Files that stayed out, and settings of git.
+    pub withheld: Vec<String>,
+    /// They went in, since history holds them anyway.
+    pub tracked_secrets: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+enum Placed {
+    Source(Source),
+    Ignored(Stamp),
+    Withheld,
+    Unreadable,
+}
+
+impl Plan {
+    pub fn new(project: &Project, storage: Storage, options: Options) -> Result<Self> {
+        let root = project.root.clone();
+        let foreign: Vec<_> = options.foreign.iter().filter_map(|path| relative_to(&root, path)).collect();
+        let contents = Scan::run(&root, &foreign)?;
+        let mut plan = Self { root, storage, options, contents, foreign, overlaid: Vec::new(), covered: Below::default() };
+        plan.admit_included_folders();
+        fs_err::create_dir_all(plan.storage.copy())?;
+        if plan.options.in_place {
+            in_place::prepare(&mut plan)?;
+        } else if plan.options.backend.isolates() {
+            plan.overlaid = ignored::worth_overlaying(&plan.root, plan.ignored_folders().collect());
+        }
+        Ok(plan)
+    }
+
+    /// Ignored folders are then copied, which is slower and just as private.
+    pub fn forgo_overlays(&mut self) {
+        self.overlaid.clear();
+    }
+
+    pub fn is_repository(&self) -> bool {
+        self.contents.repositories.iter().any(|repository| repository.folder.is_none())
+    }
+
+    /// Where the guest finds `path`, a path in the project.
+    pub fn inside(&self, path: &Path) -> PathBuf {
+        match path.strip_prefix(&self.root) {
+            Ok(rest) if !self.options.backend.isolates() && !self.options.in_place => {
+                self.storage.copy().components().chain(rest.components()).collect()
+            }
+            _ => path.to_owned(),
+        }
+    }
+
+    pub fn mounts(&self) -> Vec<Mount> {
+        let overlay = |folder| Mount::new(self.root.join(folder), self.root.join(folder), Access::CopyOnWrite);
+        self.essential_mounts().into_iter().chain(self.overlaid.iter().map(overlay)).collect()
+    }
+
+    /// No command may run before this returns.
+    pub fn fill(mut self) -> Result<Filled> {
+        let originals = Originals::create(self.storage.originals())?;
+        let ignored_files = self.contents.ignored.iter().filter(|(_, kind)| *kind != Kind::Folder);
+        let files: Vec<_> = (self.contents.sources.iter().map(|(path, kind)| (path, *kind, Some(&originals))))
+            .chain(ignored_files.map(|(path, kind)| (path, *kind, None)))
+            .collect();
+        let place = |&(path, kind, originals)| self.place(path, kind, originals);
+        let (placed, (below, repositories)) = rayon::join(
+            || files.par_iter().with_min_len(FILES_PER_TASK).map(place).collect::<Result<Vec<_>>>(),
+            || rayon::join(|| self.fill_ignored_folders(), || self.write_repositories()),
+        );
+        if !self.options.in_place {
+            let finish = |folder| finish_folder(&self.root.join(folder), &self.storage.copy().join(folder));
+            // Empty folders are made here, and making one changes its parent's time.
+            self.contents.folders.iter().rev().try_for_each(finish)?;
+        }
+
+        let folders = self.ignored_folders().chain(&self.foreign);
+        let mut ignored: Vec<_> = folders.map(|folder| (folder.clone(), None)).collect();
+        let (mut sources, mut withheld, mut unreadable) = (Vec::new(), self.contents.secret_folders.clone(), Vec::new());
+        for ((path, ..), placed) in files.iter().zip(placed?) {
+            match placed {
+                Placed::Source(source) => sources.push(source),
+                Placed::Ignored(stamp) => ignored.push(((*path).clone(), Some(stamp))),
+                Placed::Withheld => withheld.push((*path).clone()),
+                Placed::Unreadable => unreadable.push((*path).clone()),
+            }
+        }
+        withheld.extend(below?.secrets.iter().chain(&self.covered.secrets).cloned());
+        withheld.sort_by_key(|path| (path.ancestors().count(), path.clone()));
+        withheld.dedup();
+
+        let mut names: Vec<String> = withheld.iter().map(ToString::to_string).collect();
+        for repository in &self.contents.repositories {
+            let folder = repository.folder.as_ref().map(|folder| format!("{folder}/")).unwrap_or_default();
+            names.extend(repository.config.credentials().iter().map(|key| format!("{key} in {folder}.git/config")));
+        }
+        let mut warnings = std::mem::take(&mut self.contents.warnings);
+        warnings.extend(unreadable.iter().map(|path| format!("{path} is not in the sandbox: it cannot be read")));
+        withheld.append(&mut unreadable);
+        if self.options.in_place {
+            // The guest sees an empty file in each one's place.
+            ignored.extend(withheld.iter().map(|path| (path.clone(), None)));
+        }
+
+        let manifest = Manifest {
+            backend: self.options.backend,
+            in_place: self.options.in_place,
+            root_inside: self.inside(&self.root),
+            essential_mounts: self.essential_mounts(),
+            project: self.root.clone(),
+            excludes: self.contents.excludes.clone(),
+            repositories: repositories?,
+            git_folders: self.covered.git_folders.clone(),
+            foreign: self.options.foreign.clone(),
+            sources,
+            ignored,
+            withheld,
+        };
+        storage::save(&self.storage.manifest_file(), &manifest, Survives::Kill)?;
+        Ok(Filled { manifest, withheld: names, tracked_secrets: self.tracked_secrets(), warnings })
+    }
+
+    pub(crate) fn ignored_folders(&self) -> impl Iterator<Item = &RelativePath> {
+        self.contents.ignored.iter().filter(|(_, kind)| *kind == Kind::Folder).map(|(path, _)| path)
+    }
+
+    pub(crate) fn is_included(&self, path: &RelativePath) -> bool {
+        // On the host, in place, nothing can be kept from a command.
+        self.options.in_place && !self.options.backend.isolates()
+            || self.options.include.iter().any(|included| path.as_path().starts_with(included))
+    }
+
+    pub(crate) fn withholds(&self, path: &RelativePath, kind: Kind) -> bool {
+        kind == Kind::File
+            && !self.contents.tracked.contains(path)
+            && (path.ancestors().any(|folder| secret_files::is_secret_folder(folder.rsplit(|&b| b == b'/').next().unwrap_or_default()))
+                || secret_files::is_secret_file(&self.root.join(path), Among::OwnFiles))
+            && !self.is_included(path)
+    }
+
+    fn admit_included_folders(&mut self) {
+        let folders = std::mem::take(&mut self.contents.secret_folders);
+        let (included, withheld): (Vec<_>, _) = folders.into_iter().partition(|folder| self.is_included(folder));
+        self.contents.ignored.extend(included.into_iter().map(|folder| (folder, Kind::Folder)));
+        self.contents.secret_folders = withheld;
+    }
+
+    fn place(&self, path: &RelativePath, kind: Kind, originals: Option<&Originals>) -> Result<Placed> {
+        if self.withholds(path, kind) {
+            return Ok(Placed::Withheld);
+        }
+        let target = (!self.options.in_place).then(|| self.storage.copy().join(path));
+        Ok(match copy_entry(&self.root.join(path), kind, target.as_deref(), originals)? {
+            Some(copied) => match copied.original {
+                Some(extent) => Placed::Source(Source(path.clone(), copied.mode, copied.stamp, extent)),
+                None => Placed::Ignored(copied.stamp),
+            },
+            None => Placed::Unreadable,
+        })
+    }
+
+    fn fill_ignored_folders(&self) -> Result<Below> {
+        let folders: Vec<_> = self.ignored_folders().filter(|_| !self.options.in_place).collect();
+        let fill = |folder: &&RelativePath| {
+            if !self.overlaid.contains(folder) {
+                return ignored::explore(self, folder, Some(&self.storage.copy()));
+            }
+            let below = ignored::explore(self, folder, None)?;
+            let lower = self.root.join(folder);
+            // A clone among the dependencies may have a token in its config.
+            let metadata = below.git_folders.iter().map(|clone| clone.join(".git"));
+            for hidden in below.secrets.iter().map(|secret| self.root.join(secret)).chain(metadata) {
+                sandbox::hide_in_overlay(&self.storage.sandbox(), &lower, hidden.strip_prefix(&lower)?)?;
+            }
+            fs_err::create_dir_all(self.storage.copy().join(folder))?;
+            Ok(below)
+        };
+        folders.par_iter().map(fill).try_reduce(Below::default, |a, b| Ok(a.joined(b)))
+    }
+
+    fn write_repositories(&self) -> Result<Vec<checkpoint::Repository>> {
+        let write = |(index, repository): (usize, &Repository)| {
+            let git_dir = self.stand_in(index);
+            let stores = self.object_mounts(index).map(|mount| match self.options.backend.isolates() {
+                true => mount.target,
+                false => mount.source,
+            });
+            repository.write_stand_in(&git_dir, &stores.collect::<Vec<_>>())?;
+            Ok(checkpoint::Repository {
+                folder: repository.folder.clone(),
+                excludes: repository.excludes.clone(),
+                fingerprint: worktree::fingerprint(&git_dir),
+                refs: repository.refs.clone(),
+            })
+        };
+        self.contents.repositories.iter().enumerate().map(write).collect()
+    }
+
+    /// Where the sandbox's own metadata for the nth repository is kept.
+    pub(crate) fn stand_in(&self, index: usize) -> PathBuf {
+        match self.options.in_place {
+            true => self.storage.workspace().join(format!("git-{index}")),
+            false => locate(&self.storage.copy(), self.contents.repositories[index].folder.as_ref()).join(".git"),
+        }
+    }
+
+    fn object_mounts(&self, index: usize) -> impl Iterator<Item = Mount> {
+        let stores = self.contents.repositories[index].object_stores.iter().enumerate();
+        stores.map(move |(n, store)| Mount::new(store, format!("{OBJECTS_INSIDE}/{index}-{n}"), Access::ReadOnly))
+    }
+
+    fn essential_mounts(&self) -> Vec<Mount> {
+        let mut mounts = match self.options.in_place {
+            true => in_place::mounts(self),
+            false => vec![Mount::new(self.storage.copy(), &self.root, Access::Writable)],
+        };
+        mounts.extend((0..self.contents.repositories.len()).flat_map(|index| self.object_mounts(index)));
+        mounts
+    }
+
+    fn tracked_secrets(&self) -> Vec<String> {
+        let is_secret = |path: &&RelativePath| {
+            // A tracked .envrc is shared on purpose.
+            path.as_path().file_name().is_some_and(|name| name.as_bytes() != b".envrc")
+                && secret_files::is_secret_file(&self.root.join(path), Among::Generated)
+        };
+        self.contents.tracked.iter().filter(is_secret).map(ToString::to_string).collect()
+    }
+}

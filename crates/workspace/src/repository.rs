@@ -1,0 +1,136 @@
+//! One of the user's git repositories, and the stand-in for its metadata that a sandbox gets.
+
+use std::collections::BTreeSet;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use wire::checkpoint::Refs;
+use wire::path::RelativePath;
+
+use crate::copy::copy_file;
+use crate::git::{Git, items};
+use crate::git_config::{self, Config};
+use crate::project::locate;
+
+/// Git's own bound on how far borrowed object stores may nest.
+const ALTERNATE_DEPTH: usize = 5;
+
+pub(crate) struct Repository {
+    pub(crate) folder: Option<RelativePath>,
+    pub(crate) config: Config,
+    pub(crate) refs: Refs,
+    /// The ignore rules that live outside the work tree.
+    pub(crate) excludes: String,
+    /// Its own object store, then those that it borrows from.
+    pub(crate) object_stores: Vec<PathBuf>,
+    pub(crate) directories: Directories,
+}
+
+pub(crate) struct Directories {
+    pub(crate) own: PathBuf,
+    /// What the work trees of one repository share.
+    common: PathBuf,
+}
+
+impl Directories {
+    pub(crate) fn of(work_tree: &Path) -> Result<Self> {
+        let dot_git = work_tree.join(".git");
+        let own = if dot_git.is_dir() {
+            dot_git
+        } else {
+            let pointer = fs_err::read_to_string(&dot_git)?;
+            work_tree.join(pointer.strip_prefix("gitdir: ").context(".git names no repository")?.trim_end())
+        };
+        let common = std::fs::read_to_string(own.join("commondir")).map_or(own.clone(), |to| own.join(to.trim_end()));
+        Ok(Self { own, common })
+    }
+}
+
+impl Repository {
+    /// Also adds the files that it tracks to `tracked`.
+    pub(crate) fn read(
+        root: &Path,
+        folder: Option<&RelativePath>,
+        tracked: &mut BTreeSet<RelativePath>,
+    ) -> Result<Self> {
+        let work_tree = locate(root, folder);
+        let git = Git::at(&work_tree);
+        let started = [&["ls-files", "-z"], git_config::LISTING, &["show-ref", "--head"]].map(|query| git.start(query));
+        let [files, config, refs] = started.map(|running| running?.answer().map(Option::unwrap_or_default));
+        let (files, config, refs) = (files?, Config::parse(&config?), refs?);
+
+        let directories = Directories::of(&work_tree)?;
+        let branch = match config.get("extensions.refstorage") {
+            Some(_) => git.line(&["symbolic-ref", "--quiet", "HEAD"])?,
+            None => fs_err::read_to_string(directories.own.join("HEAD"))?.trim_end().strip_prefix("ref: ").map(Into::into),
+        };
+        let rules = [global_excludes(&config, &work_tree), Some(directories.common.join("info/exclude"))];
+        let rules = rules.into_iter().flatten().filter_map(|file| std::fs::read(file).ok());
+        let excludes = rules.map(|text| String::from_utf8_lossy(&text).trim_start_matches('\u{feff}').to_owned() + "\n");
+
+        let mut object_stores = Vec::new();
+        add_object_store(&directories.common.join("objects"), ALTERNATE_DEPTH, &mut object_stores);
+        tracked.extend(items(&files).flat_map(|name| RelativePath::within(folder, name)));
+        Ok(Self {
+            folder: folder.cloned(),
+            refs: Refs::parse(&refs, branch),
+            excludes: excludes.collect(),
+            config,
+            object_stores,
+            directories,
+        })
+    }
+
+    /// Writes fresh metadata to `git_dir`: the same refs and index, no hooks, no credentials, and the
+    /// objects borrowed from `object_stores`.
+    pub(crate) fn write_stand_in(&self, git_dir: &Path, object_stores: &[PathBuf]) -> Result<()> {
+        for folder in ["objects/info", "refs", "info"] {
+            fs_err::create_dir_all(git_dir.join(folder))?;
+        }
+        let head = match (&self.refs.branch, &self.refs.head) {
+            (Some(branch), _) => format!("ref: {branch}\n"),
+            (None, commit) => format!("{}\n", commit.as_ref().context("HEAD names nothing")?),
+        };
+        // A stash can hold untracked files. With no name for it, nobody comes across it.
+        let tips = self.refs.tips.iter().filter(|(name, _)| *name != "refs/stash");
+        let alternates = object_stores.iter().flat_map(|store| [store.as_os_str().as_bytes(), b"\n"]);
+        fs_err::write(git_dir.join("HEAD"), head)?;
+        fs_err::write(git_dir.join("packed-refs"), tips.map(|(name, id)| format!("{id} {name}\n")).collect::<String>())?;
+        fs_err::write(git_dir.join("config"), self.config.for_sandbox())?;
+        fs_err::write(git_dir.join("info/exclude"), &self.excludes)?;
+        fs_err::write(git_dir.join("objects/info/alternates"), alternates.collect::<Vec<_>>().concat())?;
+
+        let Directories { own, common } = &self.directories;
+        let shared_indexes = own.read_dir()?.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned());
+        let shared_indexes = shared_indexes.filter(|name| name.starts_with("sharedindex.")).map(|name| (own, name));
+        let files = [(own, "index"), (own, "info/sparse-checkout"), (common, "shallow"), (common, "info/attributes")];
+        for (folder, name) in files.map(|(folder, name)| (folder, name.to_owned())).into_iter().chain(shared_indexes) {
+            if let Ok(file) = fs_err::File::open(folder.join(&name)) {
+                copy_file(file.file(), &file.metadata()?, None, &git_dir.join(name))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn global_excludes(config: &Config, work_tree: &Path) -> Option<PathBuf> {
+    let home = std::env::home_dir()?;
+    let settings = std::env::var_os("XDG_CONFIG_HOME").filter(|folder| !folder.is_empty());
+    Some(match config.get("core.excludesfile") {
+        Some(file) => file.strip_prefix("~/").map_or(work_tree.join(file), |rest| home.join(rest)),
+        None => settings.map_or(home.join(".config"), PathBuf::from).join("git/ignore"),
+    })
+}
+
+fn add_object_store(store: &Path, depth: usize, stores: &mut Vec<PathBuf>) {
+    // The list of alternates is one of the project's files, so it may name nothing but object stores.
+    let is_store = |store: &PathBuf| store.ends_with("objects") && store.with_file_name("HEAD").is_file();
+    let real = store.canonicalize().ok().filter(|real| stores.is_empty() || is_store(real));
+    let Some(store) = real.filter(|store| !stores.contains(store)) else { return };
+    let alternates = std::fs::read_to_string(store.join("info/alternates")).unwrap_or_default();
+    stores.push(store.clone());
+    for line in alternates.lines().filter(|_| depth > 0) {
+        add_object_store(&store.join(line), depth - 1, stores);
+    }
+}
