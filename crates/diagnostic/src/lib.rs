@@ -27,6 +27,13 @@ pub fn problem(what: impl Into<String>, hint: impl Into<String>) -> anyhow::Erro
     anyhow::Error::msg(what.into()).context(Hint(hint.into()))
 }
 
+/// The known name that is closest to a mistyped one.
+pub fn nearest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let typed = typed.to_lowercase();
+    let likeness = |name: &&str| strsim::jaro_winkler(&typed, name) + strsim::normalized_damerau_levenshtein(&typed, name);
+    known.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+}
+
 pub const FULL_DISK_HINT: &str =
     "free some disk space and try again; `steading ls` lists sessions, and `steading rm` removes one";
 

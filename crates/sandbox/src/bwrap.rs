@@ -107,6 +107,8 @@ fn view(spec: &Spec) -> Result<View> {
     let cache_access = if spec.overlays { Access::CopyOnWrite } else { Access::ReadOnly };
     Toolchains { view: &mut view, account: &spec.account, home, private, cache_access }.add();
     spec.mounts.iter().for_each(|mount| view.mount(mount.clone()));
+    // Writing one of these inside a mount that the user named would change the user's own file.
+    view.files.retain(|(path, _)| !spec.mounts.iter().any(|mount| path.starts_with(&mount.target)));
     Ok(view)
 }
 

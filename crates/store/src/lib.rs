@@ -1,0 +1,247 @@
+//! The event log: the truth about every session. Many processes may use it at once.
+
+mod event;
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use diagnostic::{Advise, FULL_DISK_HINT, problem};
+use jiff::Timestamp;
+use rusqlite::config::DbConfig;
+use rusqlite::{Connection, ErrorCode, Row, params};
+use rusqlite_migration::{M, Migrations};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+pub use crate::event::{Event, Outcome, Work};
+
+/// Only ever add to the end.
+const MIGRATIONS: &[M<'_>] = &[M::up(include_str!("migrations/1.sql"))];
+const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// A commit reaches the kernel at once, which survives a kill; [`Store::sync`] takes it to the disk.
+/// Every start reads the write-ahead log, so that is kept short.
+const SETTINGS: &str = "
+    PRAGMA synchronous = NORMAL;
+    PRAGMA wal_autocheckpoint = 400;
+    PRAGMA journal_size_limit = 2000000;
+    PRAGMA cache_size = -512;
+    PRAGMA foreign_keys = ON;
+";
+
+pub struct Store {
+    connection: Connection,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Session {
+    #[serde(skip)]
+    number: i64,
+    pub id: String,
+    pub folder: String,
+    pub project: String,
+    /// The task or the command.
+    pub title: String,
+    pub started: Timestamp,
+    /// `None` while it runs, and after a crash.
+    pub outcome: Option<Outcome>,
+    pub work: Work,
+    pub cost: Option<f64>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Record {
+    pub sequence: i64,
+    pub time: Timestamp,
+    #[serde(flatten)]
+    pub event: Event,
+}
+
+/// Which sessions to list.
+#[derive(Debug, Default)]
+pub struct Filter<'a> {
+    pub project: Option<&'a str>,
+    pub id_prefix: Option<&'a str>,
+    pub work: Option<Work>,
+    pub limit: Option<u32>,
+}
+
+impl Store {
+    pub fn open(file: &Path) -> Result<Self> {
+        let opened = Self::connect(file).with_context(|| format!("could not open the log, {}", file.display()));
+        opened.map(|connection| Self { connection })
+    }
+
+    fn connect(file: &Path) -> Result<Connection> {
+        let mut connection = explained(Connection::open(file))?;
+        connection.busy_timeout(BUSY_TIMEOUT)?;
+        // That checkpoint would cost every short command two syncs.
+        connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
+        let version: u32 = explained(connection.pragma_query_value(None, "user_version", |row| row.get(0)))?;
+        if version as usize > MIGRATIONS.len() {
+            return Err(problem("a newer steading has written it", "upgrade steading"));
+        }
+        if (version as usize) < MIGRATIONS.len() {
+            // SQLite does not wait for a change of journal mode, so first runs take turns here.
+            let turn = std::fs::File::create(file.with_extension("lock"))?;
+            turn.lock()?;
+            if version == 0 {
+                explained(connection.execute_batch("PRAGMA synchronous = OFF; PRAGMA journal_mode = WAL;"))?;
+            }
+            Migrations::from_slice(MIGRATIONS).to_latest(&mut connection)?;
+        }
+        explained(connection.execute_batch(SETTINGS))?;
+        Ok(connection)
+    }
+
+    pub fn create(&self, id: &str, folder: &str, project: &str, title: &str) -> Result<Session> {
+        let sql = "INSERT INTO sessions (id, folder, project, title, started, work) VALUES (?, ?, ?, ?, ?, ?) RETURNING *";
+        let values = params![id, folder, project, title, Timestamp::now().as_millisecond(), name(Work::Unknown)?];
+        // Reading every row ends the statement, and only then is it committed.
+        let created = self.connection.prepare(sql).and_then(|mut insert| insert.query_map(values, session)?.collect());
+        let mut created: Vec<_> = explained(created).context("could not record the session")?;
+        created.pop().context("the new session is missing")
+    }
+
+    pub fn append(&self, session: &Session, event: Event) -> Result<Record> {
+        let (time, json) = (Timestamp::from_millisecond(Timestamp::now().as_millisecond())?, serde_json::to_string(&event)?);
+        let (outcome, cost) = match &event {
+            Event::Ended { outcome, .. } => (Some(name(outcome)?), None),
+            Event::Reply { cost, .. } => (None, *cost),
+            _ => (None, None),
+        };
+        let work = event.work().map(name).transpose()?;
+        let write = || {
+            let transaction = rusqlite::Transaction::new_unchecked(&self.connection, rusqlite::TransactionBehavior::Immediate)?;
+            let insert = "INSERT INTO events (session, sequence, time, event)
+                VALUES (?1, (SELECT coalesce(max(sequence), 0) + 1 FROM events WHERE session = ?1), ?2, ?3) RETURNING sequence";
+            let values = params![session.number, time.as_millisecond(), json];
+            let sequence = transaction.prepare_cached(insert)?.query_row(values, |row| row.get(0))?;
+            if outcome.is_some() || work.is_some() || cost.is_some() {
+                let update = "UPDATE sessions SET outcome = coalesce(?2, outcome), work = coalesce(?3, work),
+                    cost = coalesce(coalesce(cost, 0) + ?4, cost) WHERE number = ?1";
+                transaction.prepare_cached(update)?.execute(params![session.number, outcome, work, cost])?;
+            }
+            transaction.commit().map(|()| sequence)
+        };
+        Ok(Record { sequence: explained(write()).context("could not write to the log")?, time, event })
+    }
+
+    /// Puts everything so far on the disk, where it survives a power cut.
+    pub fn sync(&self) -> Result<()> {
+        // Opening the database itself would drop SQLite's locks on it; its write-ahead log has none.
+        let log = format!("{}-wal", self.connection.path().unwrap_or_default());
+        std::fs::File::open(log).and_then(|log| log.sync_data()).context("could not sync the log")
+    }
+
+    /// Newest first.
+    pub fn sessions(&self, filter: &Filter<'_>) -> Result<Vec<Session>> {
+        let by_project = if filter.project.is_some() { "project = ?1" } else { "?1 IS NULL" };
+        let sql = format!(
+            "SELECT * FROM sessions WHERE {by_project} AND (?2 IS NULL OR substr(id, 1, length(?2)) = ?2)
+             AND (?3 IS NULL OR work = ?3) ORDER BY number DESC LIMIT coalesce(?4, -1)"
+        );
+        let values = params![filter.project, filter.id_prefix, filter.work.map(name).transpose()?, filter.limit];
+        explained(self.connection.prepare(&sql).and_then(|mut query| query.query_map(values, session)?.collect()))
+    }
+
+    /// Passes each event after number `after` to `visit`, in order, without holding them all.
+    pub fn read(&self, session: &Session, after: i64, mut visit: impl FnMut(Record) -> Result<()>) -> Result<()> {
+        let sql = "SELECT sequence, time, event FROM events WHERE session = ? AND sequence > ? ORDER BY sequence";
+        let mut query = self.connection.prepare_cached(sql)?;
+        let mut rows = query.query([session.number, after])?;
+        while let Some(row) = explained(rows.next())? {
+            let event = serde_json::from_str(row.get_ref(2)?.as_str()?).context("the log holds an event that is not known")?;
+            visit(Record { sequence: row.get(0)?, time: Timestamp::from_millisecond(row.get(1)?)?, event })?;
+        }
+        Ok(())
+    }
+}
+
+fn session(row: &Row<'_>) -> rusqlite::Result<Session> {
+    Ok(Session {
+        number: row.get("number")?,
+        id: row.get("id")?,
+        folder: row.get("folder")?,
+        project: row.get("project")?,
+        title: row.get("title")?,
+        started: Timestamp::from_millisecond(row.get("started")?).unwrap_or_default(),
+        outcome: row.get::<_, Option<String>>("outcome")?.and_then(named),
+        work: named(row.get("work")?).unwrap_or(Work::Unknown),
+        cost: row.get("cost")?,
+    })
+}
+
+fn name(variant: impl Serialize) -> Result<String> {
+    Ok(serde_json::from_value(serde_json::to_value(variant)?)?)
+}
+
+fn named<T: DeserializeOwned>(name: String) -> Option<T> {
+    serde_json::from_value(name.into()).ok()
+}
+
+fn explained<T>(result: rusqlite::Result<T>) -> Result<T> {
+    let code = result.as_ref().err().and_then(rusqlite::Error::sqlite_error_code);
+    // Its cause only repeats the message, with a number.
+    let result = result.map_err(|error| anyhow::anyhow!("{error}"));
+    match code {
+        Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure | ErrorCode::CannotOpen) => result.hint(FULL_DISK_HINT),
+        Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) => result.hint("move the file aside, and a new log is started"),
+        _ => result,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// What version 1 stored. Every later version must read all of it.
+    const VERSION_1: &str = include_str!("migrations/1-sample.sql");
+
+    #[test]
+    fn a_log_of_the_first_version_opens_whole() {
+        let folder = tempfile::tempdir().unwrap();
+        let file = folder.path().join("log.db");
+        let schema = include_str!("migrations/1.sql");
+        Connection::open(&file).unwrap().execute_batch(&format!("{schema}{VERSION_1}PRAGMA user_version = 1;")).unwrap();
+
+        let store = Store::open(&file).unwrap();
+        let session = store.sessions(&Filter::default()).unwrap().remove(0);
+        assert_eq!((session.outcome, session.work, session.cost), (Some(Outcome::Done), Work::Discarded, Some(0.25)));
+        let mut count = 0;
+        let check = |record: Record| {
+            count += 1;
+            let json = serde_json::to_string(&record.event)?;
+            assert!(VERSION_1.contains(&json), "{json}");
+            Ok(())
+        };
+        store.read(&session, 0, check).unwrap();
+        assert_eq!(count, VERSION_1.matches("{\"type\":\"").count() - 2, "two blocks are not events");
+    }
+
+    #[test]
+    fn a_log_from_a_newer_version_is_refused() {
+        let folder = tempfile::tempdir().unwrap();
+        let file = folder.path().join("log.db");
+        Connection::open(&file).unwrap().execute_batch("PRAGMA user_version = 999").unwrap();
+        assert!(format!("{:#}", Store::open(&file).err().unwrap()).contains("a newer steading"));
+    }
+
+    #[test]
+    fn first_runs_at_the_same_time_all_succeed() {
+        let folder = tempfile::tempdir().unwrap();
+        let file = folder.path().join("log.db");
+        std::thread::scope(|scope| {
+            for id in 0..8 {
+                let file = &file;
+                scope.spawn(move || {
+                    let store = Store::open(file).unwrap();
+                    store.append(&store.create(&id.to_string(), "/p", "/p", "").unwrap(), Event::Undone).unwrap();
+                });
+            }
+        });
+        let filter = Filter { work: Some(Work::Unapplied), ..Filter::default() };
+        assert_eq!(Store::open(&file).unwrap().sessions(&filter).unwrap().len(), 8);
+    }
+}

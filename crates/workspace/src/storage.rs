@@ -78,6 +78,11 @@ impl Storage {
         self.changes().join("applying.json")
     }
 
+    /// When the `apply` happened that can still be undone.
+    pub fn applied_at(&self) -> Option<std::time::SystemTime> {
+        self.journal_file().metadata().and_then(|journal| journal.modified()).ok()
+    }
+
     /// Frees the copy and the sandbox. The checkpoint stays.
     pub fn remove_workspace(&self) -> Result<()> {
         // First, so that a half-removed copy is never surveyed.

@@ -1,0 +1,199 @@
+//! The providers' wire formats, and the one place where a transcript becomes a request.
+
+mod anthropic;
+mod chat;
+mod gemini;
+mod responses;
+
+use anyhow::Result;
+use bytes::Bytes;
+use serde_json::{Map, Value};
+use wire::conversation::{Block, Call, Content, Image, Preamble, Reply};
+
+use super::draft::Draft;
+use super::failure::Failure;
+use super::settings::{Api, Target};
+use super::transcript::{Input, Transcript, Turn};
+
+pub(super) trait Dialect: Sync {
+    /// What follows the base URL.
+    fn path(&self, model: &str) -> String;
+
+    /// The header's name, and what comes before the key in it.
+    fn key_header(&self, _: &Target) -> (&'static str, &'static str) {
+        ("authorization", "Bearer ")
+    }
+
+    fn fixed_headers(&self) -> &'static [(&'static str, &'static str)] {
+        &[]
+    }
+
+    fn envelope(&self, target: &Target, preamble: &Preamble) -> Envelope;
+
+    /// `is_latest` for the input that the request ends with.
+    fn encode_input(&self, input: &Input, is_latest: bool) -> Vec<Value>;
+
+    /// Some of `blocks` is text or a call. `is_own` when the target wrote them; otherwise they have no seals.
+    fn encode_reply(&self, blocks: &[Block], is_own: bool) -> Vec<Value>;
+
+    fn decode(&self, event: &Value, draft: &mut Draft) -> Result<(), Failure>;
+}
+
+/// A request's body, all but its history.
+pub(super) struct Envelope {
+    fields: Value,
+    /// The field that holds the history, and any messages that open it.
+    history: (&'static str, Vec<Value>),
+    /// Fields that we sent unasked and can do without, each with a word that its refusal would use.
+    options: Vec<(&'static str, &'static str)>,
+}
+
+/// Encodes each turn once, so a step costs the same however long the conversation is, and every request
+/// extends the last one byte for byte.
+pub(super) struct Encoder {
+    pub(super) dialect: &'static dyn Dialect,
+    options: Vec<(&'static str, &'static str)>,
+    withdrawn: Vec<&'static str>,
+    /// The body up to the end of the first `encoded_turns` turns.
+    start: Vec<u8>,
+    encoded_turns: usize,
+}
+
+impl Encoder {
+    pub(super) fn new(target: &Target) -> Self {
+        let dialect: &dyn Dialect = match target.api {
+            Api::Openai => &chat::Chat,
+            Api::OpenaiResponses => &responses::Responses,
+            Api::Anthropic => &anthropic::Anthropic,
+            Api::Gemini => &gemini::Gemini,
+        };
+        Self { dialect, options: Vec::new(), withdrawn: Vec::new(), start: Vec::new(), encoded_turns: 0 }
+    }
+
+    pub(super) fn url(&self, target: &Target) -> String {
+        let url = format!("{}{}", target.base_url, self.dialect.path(&target.model));
+        let separator = if url.contains('?') { '&' } else { '?' };
+        target.query.as_ref().map_or(url.clone(), |query| format!("{url}{separator}{query}"))
+    }
+
+    pub(super) fn body(&mut self, target: &Target, transcript: &Transcript) -> Result<Bytes> {
+        if self.start.is_empty() {
+            self.begin(target, &transcript.preamble)?;
+        }
+        // The latest turn can still grow, and is the one that carries a cache marker.
+        let settled = transcript.turns.len().saturating_sub(1);
+        for turn in &transcript.turns[self.encoded_turns..settled] {
+            let messages = self.encode(target, turn, false);
+            append(&mut self.start, &messages)?;
+        }
+        self.encoded_turns = settled;
+        let mut body = Vec::with_capacity(self.start.len() + 4096);
+        body.extend_from_slice(&self.start);
+        if let Some(latest) = transcript.turns.last() {
+            append(&mut body, &self.encode(target, latest, true))?;
+        }
+        body.extend_from_slice(b"]}");
+        Ok(body.into())
+    }
+
+    pub(super) fn forget_history(&mut self) {
+        (self.start, self.encoded_turns) = (Vec::new(), 0);
+    }
+
+    /// Stops sending an optional field that `refusal` complains of. Returns whether there was one.
+    pub(super) fn withdraw_option(&mut self, refusal: &str) -> bool {
+        let refusal = refusal.to_lowercase();
+        let is_refused = |(field, word): &&(&str, &str)| refusal.contains(word) && !self.withdrawn.contains(field);
+        let Some((field, _)) = self.options.iter().find(is_refused) else { return false };
+        self.withdrawn.push(field);
+        self.forget_history();
+        true
+    }
+
+    fn begin(&mut self, target: &Target, preamble: &Preamble) -> Result<()> {
+        let Envelope { fields, history: (name, opening), options } = self.dialect.envelope(target, preamble);
+        let mut fields: Map<String, Value> = serde_json::from_value(fields)?;
+        // An empty list of tools is refused.
+        fields.retain(|field, value| {
+            !value.is_null() && !self.withdrawn.contains(&field.as_str()) && (field != "tools" || !preamble.tools.is_empty())
+        });
+        fields.insert(name.into(), Value::Array(Vec::new()));
+        self.start = serde_json::to_vec(&fields)?;
+        self.start.truncate(self.start.len() - "]}".len());
+        self.options = options;
+        append(&mut self.start, &opening)
+    }
+
+    fn encode(&self, target: &Target, turn: &Turn, is_latest: bool) -> Vec<Value> {
+        match turn {
+            Turn::Input(input) => self.dialect.encode_input(input, is_latest),
+            Turn::Model(reply) => {
+                let blocks = resendable(reply, &target.name);
+                // A message with nothing in it, or only thinking, is refused.
+                let says_something = |block: &Block| !is_blank(block) && !matches!(block.content, Content::Thinking { .. });
+                if !blocks.iter().any(says_something) {
+                    return Vec::new();
+                }
+                self.dialect.encode_reply(&blocks, reply.model == target.name)
+            }
+        }
+    }
+}
+
+fn resendable(reply: &Reply, model: &str) -> Vec<Block> {
+    let mut blocks = reply.blocks.clone();
+    if reply.model != model {
+        // Another model cannot verify the seals, and refuses thinking without them.
+        blocks.retain(|block| !matches!(block.content, Content::Thinking { .. }));
+        blocks.iter_mut().for_each(|block| block.seal = None);
+    }
+    // Blank text is refused, in this request and so in every later one. Only Gemini signs such blocks.
+    blocks.retain(|block| !is_blank(block) || sealed(block, gemini::SIGNATURE).is_some());
+    blocks
+}
+
+fn is_blank(block: &Block) -> bool {
+    matches!(&block.content, Content::Text { text } if text.trim().is_empty())
+}
+
+fn append(body: &mut Vec<u8>, messages: &[Value]) -> Result<()> {
+    for message in messages {
+        if !body.ends_with(b"[") {
+            body.push(b',');
+        }
+        serde_json::to_writer(&mut *body, message)?;
+    }
+    Ok(())
+}
+
+fn sealed<'a>(block: &'a Block, part: &str) -> Option<&'a Value> {
+    block.seal.as_ref()?.get(part)
+}
+
+/// Arguments that do not parse are refused as history too. The call's result says what was wrong.
+fn arguments_object(call: &Call) -> Option<Value> {
+    serde_json::from_str(&call.arguments).ok().filter(Value::is_object)
+}
+
+fn arguments_string(call: &Call) -> &str {
+    arguments_object(call).map_or("{}", |_| &call.arguments)
+}
+
+fn data_url(image: &Image) -> String {
+    format!("data:{};base64,{}", image.media_type, image.base64)
+}
+
+fn count(value: &Value) -> u64 {
+    value.as_u64().unwrap_or(0)
+}
+
+fn list(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+fn nonempty(value: &Value) -> Option<&str> {
+    value.as_str().filter(|text| !text.is_empty())
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,108 @@
+//! Where a secret comes from.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, bail, ensure};
+use secrecy::SecretString;
+use serde::Deserialize;
+use serde::de::{self, Deserializer, MapAccess, SeqAccess, Visitor};
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Source {
+    Env(String),
+    File(PathBuf),
+    Command(Vec<String>),
+}
+
+/// One source, or a list of them.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Sources(pub Vec<Source>);
+
+impl Source {
+    /// A relative path starts at `base`, and a command runs there: never in the project.
+    pub fn read(&self, base: &Path) -> Result<SecretString> {
+        let text = match self {
+            Self::Env(name) => std::env::var(name).ok().with_context(|| format!("{self} is not set"))?,
+            Self::File(path) => fs_err::read_to_string(crate::configured_path(path, base))?,
+            Self::Command(words) => {
+                let (program, arguments) = words.split_first().context("the command is empty")?;
+                let mut command = Command::new(program);
+                // A password manager may need to ask on the terminal, but must not eat a piped task.
+                command.args(arguments).stdin(Stdio::null()).stderr(Stdio::inherit());
+                command.current_dir(if base.is_dir() { base } else { Path::new("/") });
+                let output = command.output().with_context(|| format!("could not run {self}"))?;
+                ensure!(output.status.success(), "{self} failed: {}", output.status);
+                String::from_utf8(output.stdout).ok().with_context(|| format!("{self} did not print text"))?
+            }
+        };
+        // `pass` and its kin put notes below the secret.
+        let Some(secret) = text.trim_start_matches('\u{feff}').trim().lines().next() else { bail!("{self} is empty") };
+        ensure!(!secret.contains(char::is_control), "{self} holds a control character");
+        Ok(secret.trim().into())
+    }
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Env(name) => write!(f, "the variable {name}"),
+            Self::File(path) => write!(f, "the file {}", path.display()),
+            Self::Command(words) => write!(f, "the command `{}`", words.first().map_or("", String::as_str)),
+        }
+    }
+}
+
+const EXPECTED: &str = "{ env = \"NAME\" }, { file = \"PATH\" } or { command = [\"PROGRAM\", …] }";
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Fields {
+    env: Option<String>,
+    file: Option<PathBuf>,
+    command: Option<Vec<String>>,
+}
+
+impl<'de> Deserialize<'de> for Sources {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(SourcesVisitor)
+    }
+}
+
+struct SourcesVisitor;
+
+impl<'de> Visitor<'de> for SourcesVisitor {
+    type Value = Sources;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(EXPECTED)
+    }
+
+    // The default message would quote the string, which is probably the secret itself.
+    fn visit_str<E: de::Error>(self, _: &str) -> Result<Sources, E> {
+        Err(E::custom(format!("a secret is not written here; name its source: {EXPECTED}")))
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Sources, A::Error> {
+        let is_name = |name: &str| name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_');
+        let source = match Fields::deserialize(de::value::MapAccessDeserializer::new(map))? {
+            Fields { env: Some(name), .. } if !is_name(&name) => {
+                return Err(de::Error::custom("`env` takes the name of a variable, not its value"));
+            }
+            Fields { env: Some(name), file: None, command: None } => Source::Env(name),
+            Fields { env: None, file: Some(path), command: None } => Source::File(path),
+            Fields { env: None, file: None, command: Some(words) } => Source::Command(words),
+            _ => return Err(de::Error::custom(format!("expected exactly one of {EXPECTED}"))),
+        };
+        Ok(Sources(vec![source]))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Sources, A::Error> {
+        let mut all = Vec::new();
+        while let Some(Sources(sources)) = list.next_element()? {
+            all.extend(sources);
+        }
+        Ok(Sources(all))
+    }
+}
