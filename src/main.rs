@@ -1,1 +1,62 @@
-fn main(){}
+//! The `steading` executable: the command line on the host, and the guest inside a sandbox.
+
+mod cli;
+mod commands;
+mod config;
+mod conversation;
+mod ending;
+mod home;
+mod mount;
+mod screen;
+mod session;
+mod signals;
+mod terminal;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use crate::cli::Cli;
+use crate::ending::{BadUsage, status};
+
+fn main() -> ExitCode {
+    let first = std::env::args_os().nth(1).unwrap_or_default();
+    if first == sandbox::GUEST_COMMAND {
+        return finish(guest::main().map(|()| status::DONE), status::FAILED, status::FAILED);
+    }
+    // Every other code could be the command's own.
+    let (failed, bad_usage) = if first == "exec" {
+        (status::EXEC_FAILED, status::EXEC_FAILED)
+    } else {
+        (status::FAILED, status::BAD_USAGE)
+    };
+    match Cli::try_parse() {
+        Ok(cli) => finish(run(cli), failed, bad_usage),
+        Err(usage) => {
+            let _ = usage.print();
+            ExitCode::from(if usage.use_stderr() { bad_usage } else { status::DONE })
+        }
+    }
+}
+
+fn run(cli: Cli) -> anyhow::Result<u8> {
+    // One thread: a sandbox dies with the thread that started it, and no step waits for a wake-up.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let status = runtime.block_on(commands::run(cli));
+    // A thread may still be blocked on our input.
+    runtime.shutdown_background();
+    status
+}
+
+fn finish(result: anyhow::Result<u8>, failed: u8, bad_usage: u8) -> ExitCode {
+    ExitCode::from(match result {
+        Ok(status) => status,
+        Err(error) if error.is::<screen::ReaderGone>() => status::DONE,
+        Err(error) => {
+            let (error, status) =
+                error.downcast().map_or_else(|error| (error, failed), |BadUsage(error)| (error, bad_usage));
+            screen::report(&error);
+            status
+        }
+    })
+}

@@ -37,16 +37,13 @@ pub struct Ending {
     pub limit: Option<String>,
 }
 
-const CUT_OFF: &str = "Your reply hit the output limit and was cut off. Carry on from there, in smaller pieces.";
-const CUT_OFF_CALL: &str = "Not run: your reply hit the output limit during this call. Do it in smaller pieces.";
+const CUT_OFF: &str =
+    "Your reply hit the output limit and was cut off. Carry on from there, in smaller pieces.";
+const CUT_OFF_CALL: &str =
+    "Not run: your reply hit the output limit during this call. Do it in smaller pieces.";
 
 /// Works on `task` until the model replies without calling a tool.
-pub async fn run(
-    task: Task,
-    host: &mut impl Host,
-    shell: Shell,
-    folders: Folders,
-) -> io::Result<()> {
+pub async fn run(task: Task, host: &mut impl Host, shell: Shell, folders: Folders) -> io::Result<()> {
     let mut toolbox = Toolbox::new(task.tools, shell, folders);
     host.tell(Request::Begin(Preamble { system: prompt::system(&task), tools: toolbox.specs() })).await?;
     host.tell(Request::Say(task.text)).await?;

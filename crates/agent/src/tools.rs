@@ -114,7 +114,8 @@ impl Toolbox {
         if count < REPEATS_BEFORE_WARNING {
             return output;
         }
-        let warning = format!("\n[Warning: you repeated this call {count} times with one result. Try another way.]");
+        let warning =
+            format!("\n[Warning: you repeated this call {count} times with one result. Try another way.]");
         match output {
             Ok(output) => Ok(Output { text: output.text + &warning, ..output }),
             Err(error) => bail!("{error:#}{warning}"),

@@ -42,7 +42,10 @@ pub enum Progress {
     Text(String),
     Thinking(String),
     /// Whatever streamed since the request began is void.
-    Retry { reason: String, wait: Duration },
+    Retry {
+        reason: String,
+        wait: Duration,
+    },
 }
 
 #[derive(Debug)]
@@ -73,7 +76,11 @@ impl Model {
     }
 
     /// Gets one whole reply, retrying as needed, and adds it to the transcript.
-    pub async fn complete(&mut self, transcript: &mut Transcript, progress: &mut dyn FnMut(Progress)) -> Result<Completion> {
+    pub async fn complete(
+        &mut self,
+        transcript: &mut Transcript,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<Completion> {
         transcript.close_open_calls();
         let (draft, cost) = match &mut self.source {
             Answers::Remote(remote) => remote.complete(transcript, progress).await?,

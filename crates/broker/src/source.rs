@@ -38,7 +38,9 @@ impl Source {
             }
         };
         // `pass` and its kin put notes below the secret.
-        let Some(secret) = text.trim_start_matches('\u{feff}').trim().lines().next() else { bail!("{self} is empty") };
+        let Some(secret) = text.trim_start_matches('\u{feff}').trim().lines().next() else {
+            bail!("{self} is empty")
+        };
         ensure!(!secret.contains(char::is_control), "{self} holds a control character");
         Ok(secret.trim().into())
     }

@@ -55,7 +55,9 @@ impl Upstream {
         let mut extra_roots = Vec::new();
         if let Some(path) = &settings.extra_ca {
             let pem = fs_err::read_to_string(path).context("could not read network.extra_ca")?;
-            extra_roots.extend(CertificateDer::pem_slice_iter(pem.trim_start_matches('\u{feff}').as_bytes()).flatten());
+            extra_roots.extend(
+                CertificateDer::pem_slice_iter(pem.trim_start_matches('\u{feff}').as_bytes()).flatten(),
+            );
             ensure!(!extra_roots.is_empty(), "{} holds no PEM certificate", path.display());
         }
         let dialer = Dialer { proxies: Arc::new(Matcher::from_env()), hosts: Arc::new(settings.hosts) };
@@ -76,7 +78,9 @@ impl Upstream {
         if request.uri().scheme() == Some(&Scheme::HTTPS) {
             return Ok(self.secure().await?.request(request).await?);
         }
-        if let Some(login) = self.0.dialer.proxy_for(request.uri()).and_then(|proxy| proxy.basic_auth().cloned()) {
+        if let Some(login) =
+            self.0.dialer.proxy_for(request.uri()).and_then(|proxy| proxy.basic_auth().cloned())
+        {
             request.headers_mut().insert(http::header::PROXY_AUTHORIZATION, login);
         }
         Ok(self.0.plain.request(request).await?)
@@ -86,14 +90,25 @@ impl Upstream {
         let build = async || {
             let system = tokio::task::spawn_blocking(rustls_native_certs::load_native_certs).await?;
             let mut roots = rustls::RootCertStore::empty();
-            roots.add_parsable_certificates(system.certs.into_iter().chain(self.0.extra_roots.iter().cloned()));
-            let tls = rustls::ClientConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()));
-            let tls = tls.with_safe_default_protocol_versions()?.with_root_certificates(roots).with_no_client_auth();
-            let connector = HttpsConnectorBuilder::new().with_tls_config(tls).https_only().enable_all_versions();
+            roots.add_parsable_certificates(
+                system.certs.into_iter().chain(self.0.extra_roots.iter().cloned()),
+            );
+            let tls = rustls::ClientConfig::builder_with_provider(cryptography());
+            let tls = tls
+                .with_safe_default_protocol_versions()?
+                .with_root_certificates(roots)
+                .with_no_client_auth();
+            let connector =
+                HttpsConnectorBuilder::new().with_tls_config(tls).https_only().enable_all_versions();
             Ok(builder().build(connector.wrap_connector(self.0.dialer.clone())))
         };
         self.0.secure.get_or_try_init(build).await
     }
+}
+
+#[expect(deprecated, reason = "the alternative, aws-lc, takes 20 ms to seed itself: more than a whole start")]
+fn cryptography() -> Arc<rustls::crypto::CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
 }
 
 fn builder() -> hyper_util::client::legacy::Builder {
@@ -129,7 +144,10 @@ impl Dialer {
         let proxy = self.proxy_for(&uri);
         let stream = match (&proxy, self.fixed_address(&uri)) {
             (Some(proxy), _) if proxy.uri().scheme() != Some(&Scheme::HTTP) => {
-                anyhow::bail!("the proxy {} is not an http:// proxy, which is the only kind supported", proxy.uri())
+                anyhow::bail!(
+                    "the proxy {} is not an http:// proxy, which is the only kind supported",
+                    proxy.uri()
+                )
             }
             (Some(proxy), _) if is_secure => {
                 let tunnel = Tunnel::new(proxy.uri().clone(), connector);
@@ -175,7 +193,11 @@ impl Connection for Socket {
 }
 
 impl AsyncRead for Socket {
-    fn poll_read(mut self: Pin<&mut Self>, context: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
         // A server that writes an event in small pieces waits for each acknowledgement, for up to 40 ms.
         let read = Pin::new(&mut self.stream).poll_read(context, buffer);
         if read.is_ready() {
@@ -186,7 +208,11 @@ impl AsyncRead for Socket {
 }
 
 impl AsyncWrite for Socket {
-    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.stream).poll_write(context, bytes)
     }
 

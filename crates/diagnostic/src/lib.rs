@@ -30,7 +30,9 @@ pub fn problem(what: impl Into<String>, hint: impl Into<String>) -> anyhow::Erro
 /// The known name that is closest to a mistyped one.
 pub fn nearest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let typed = typed.to_lowercase();
-    let likeness = |name: &&str| strsim::jaro_winkler(&typed, name) + strsim::normalized_damerau_levenshtein(&typed, name);
+    let likeness = |name: &&str| {
+        strsim::jaro_winkler(&typed, name) + strsim::normalized_damerau_levenshtein(&typed, name)
+    };
     known.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
 }
 

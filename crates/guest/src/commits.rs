@@ -24,12 +24,15 @@ pub(crate) struct Git<'a> {
 
 impl Git<'_> {
     pub(crate) fn was_used(&self) -> bool {
-        worktree::fingerprint(&self.git_dir()) != self.start.fingerprint && self.git_dir().join("HEAD").exists()
+        worktree::fingerprint(&self.git_dir()) != self.start.fingerprint
+            && self.git_dir().join("HEAD").exists()
     }
 
     pub(crate) async fn tracked_but_ignored(&self) -> Result<Vec<RelativePath>> {
-        let listing = self.output(&["ls-files", "-z", "--cached", "--ignored", "--exclude-standard"], "").await?;
-        let paths = listing.split(|&b| b == 0).map(|name| RelativePath::within(self.start.folder.as_ref(), name));
+        let listing =
+            self.output(&["ls-files", "-z", "--cached", "--ignored", "--exclude-standard"], "").await?;
+        let paths =
+            listing.split(|&b| b == 0).map(|name| RelativePath::within(self.start.folder.as_ref(), name));
         Ok(paths.flatten().collect())
     }
 
@@ -41,7 +44,8 @@ impl Git<'_> {
         let mut refs = Refs::parse(&listing, Some(branch).filter(|branch| !branch.is_empty()));
         let before = &self.start.refs;
         refs.tips.retain(|name, tip| {
-            let is_work = name.starts_with("refs/heads/") || name.starts_with("refs/tags/") || name == "refs/stash";
+            let is_work =
+                name.starts_with("refs/heads/") || name.starts_with("refs/tags/") || name == "refs/stash";
             is_work && before.tips.get(name) != Some(tip)
         });
         if refs.tips.is_empty() && (refs.head == before.head || refs.head.is_none()) {
@@ -51,7 +55,9 @@ impl Git<'_> {
         let ids = |refs: &Refs| refs.tips.values().chain(&refs.head).cloned().collect::<BTreeSet<ObjectId>>();
         let new = ids(&refs).into_iter().map(|id| format!("{id}\n"));
         let range: String = new.chain(ids(before).iter().map(|id| format!("^{id}\n"))).collect();
-        let log = self.output(&["log", "--stdin", "--max-count=100", "--format=%h %<(100,trunc)%s"], &range).await?;
+        let log = self
+            .output(&["log", "--stdin", "--max-count=100", "--format=%h %<(100,trunc)%s"], &range)
+            .await?;
         let subjects = String::from_utf8_lossy(&log).lines().map(|line| line.trim_end().to_owned()).collect();
         frame::send(stream, &Found::Commits { repository, refs, subjects }).await?;
         let send = async |pack| send_content(pack, stream).await;
@@ -77,11 +83,14 @@ impl Git<'_> {
         let (stdin, mut feed) = input_pipe()?;
         let ((output, stdout), (errors, stderr)) = (output_pipe()?, output_pipe()?);
         let mut command = self.processes.command("git");
-        command.args(["--git-dir=.git", "--no-replace-objects", "-c", "core.fsmonitor=false"]).args(arguments);
+        command
+            .args(["--git-dir=.git", "--no-replace-objects", "-c", "core.fsmonitor=false"])
+            .args(arguments);
         command.current_dir(&self.folder).stdin(stdin).stdout(stdout).stderr(stderr);
         let child = self.processes.spawn(command).context("could not run git")?;
         let write = async move { feed.write_all(input.as_bytes()).await };
-        let (_, output, errors, ending) = tokio::join!(write, consume(output), read_all(errors), child.wait());
+        let (_, output, errors, ending) =
+            tokio::join!(write, consume(output), read_all(errors), child.wait());
         // The queries used here exit with 1, silently, when the answer is "none".
         let errors = errors?;
         let succeeded = ending.exit == Exit::Code(0) || ending.exit == Exit::Code(1) && errors.is_empty();

@@ -11,6 +11,7 @@ use rustix::pty::OpenptFlags;
 use rustix::termios::Winsize;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::unix::pipe;
+use tokio::sync::mpsc;
 use wire::frame::{self, Channel};
 use wire::limits::CHUNK_BYTES;
 use wire::link::Stream;
@@ -28,6 +29,7 @@ pub(crate) struct Programs(RefCell<HashMap<Id, Handle>>);
 struct Handle {
     pid: Pid,
     terminal: Option<OwnedFd>,
+    hang_ups: mpsc::UnboundedSender<Channel>,
 }
 
 struct Started {
@@ -39,15 +41,21 @@ struct Started {
 }
 
 impl Programs {
-    pub(crate) async fn run(&self, command: Command, stream: Stream, processes: &Processes) -> io::Result<()> {
+    pub(crate) async fn run(
+        &self,
+        command: Command,
+        stream: Stream,
+        processes: &Processes,
+    ) -> io::Result<()> {
         let (mut from_host, mut to_host) = tokio::io::split(stream);
         let Started { child, input, output, errors, terminal } = match start(&command, processes) {
             Ok(started) => started,
             Err(error) => return refuse(&command, &error, &mut to_host).await,
         };
-        self.0.borrow_mut().insert(command.id, Handle { pid: child.pid, terminal });
+        let (hang_ups, hung_up) = mpsc::unbounded_channel();
+        self.0.borrow_mut().insert(command.id, Handle { pid: child.pid, terminal, hang_ups });
         let relayed = tokio::select! {
-            relayed = relay(child, output, errors, &mut to_host) => relayed,
+            relayed = relay(child, output, errors, hung_up, &mut to_host) => relayed,
             never = feed(&mut from_host, input) => never,
         };
         self.0.borrow_mut().remove(&command.id);
@@ -57,6 +65,12 @@ impl Programs {
     pub(crate) fn signal(&self, id: Id, signal: i32) {
         if let (Some(handle), Some(signal)) = (self.0.borrow().get(&id), Signal::from_named_raw(signal)) {
             let _ = rustix::process::kill_process_group(handle.pid, signal);
+        }
+    }
+
+    pub(crate) fn hang_up(&self, id: Id, channel: Channel) {
+        if let Some(handle) = self.0.borrow().get(&id) {
+            let _ = handle.hang_ups.send(channel);
         }
     }
 
@@ -101,11 +115,18 @@ fn start(request: &Command, processes: &Processes) -> io::Result<Started> {
 }
 
 fn set_size(terminal: &OwnedFd, size: TerminalSize) -> rustix::io::Result<()> {
-    rustix::termios::tcsetwinsize(terminal, Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 })
+    rustix::termios::tcsetwinsize(
+        terminal,
+        Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 },
+    )
 }
 
 /// Fails as a shell would.
-async fn refuse(command: &Command, error: &io::Error, host: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
+async fn refuse(
+    command: &Command,
+    error: &io::Error,
+    host: &mut (impl AsyncWrite + Unpin),
+) -> io::Result<()> {
     let program = command.arguments.first().map(|program| program.to_string_lossy()).unwrap_or_default();
     let (code, reason) = match error.kind() {
         io::ErrorKind::NotFound => (127, "command not found in the sandbox".to_owned()),
@@ -129,39 +150,55 @@ async fn feed<T>(host: &mut (impl AsyncRead + Unpin), mut input: pipe::Sender) -
     std::future::pending().await
 }
 
+/// One of a program's outputs, until it closes.
+struct Source {
+    pipe: Option<pipe::Receiver>,
+    buffer: Vec<u8>,
+}
+
+impl Source {
+    /// Never finishes once the pipe has closed.
+    async fn read(&mut self) -> &[u8] {
+        // A terminal reports its end as an error.
+        if let Some(pipe) = &mut self.pipe
+            && let Ok(length @ 1..) = pipe.read(&mut self.buffer).await
+        {
+            return &self.buffer[..length];
+        }
+        self.pipe = None;
+        std::future::pending().await
+    }
+}
+
 async fn relay(
     child: Child,
-    mut output: pipe::Receiver,
-    mut errors: pipe::Receiver,
+    output: pipe::Receiver,
+    errors: pipe::Receiver,
+    mut hung_up: mpsc::UnboundedReceiver<Channel>,
     host: &mut (impl AsyncWrite + Unpin),
 ) -> io::Result<()> {
-    let (mut output_buffer, mut error_buffer) = (vec![0; CHUNK_BYTES], vec![0; CHUNK_BYTES]);
-    let (mut output_open, mut errors_open) = (true, true);
+    let [mut output, mut errors] =
+        [output, errors].map(|pipe| Source { pipe: Some(pipe), buffer: vec![0; CHUNK_BYTES] });
     let mut exit = std::pin::pin!(child.wait());
     let ending = loop {
-        // A terminal reports its end as an error.
-        let (channel, bytes, open) = tokio::select! {
+        tokio::select! {
             ending = &mut exit => break ending,
-            read = output.read(&mut output_buffer), if output_open => {
-                (Channel::Output, &output_buffer[..read.unwrap_or(0)], &mut output_open)
-            }
-            read = errors.read(&mut error_buffer), if errors_open => {
-                (Channel::Errors, &error_buffer[..read.unwrap_or(0)], &mut errors_open)
-            }
-        };
-        *open = !bytes.is_empty();
-        if *open {
-            frame::send_data(host, channel, bytes).await?;
+            bytes = output.read() => frame::send_data(host, Channel::Output, bytes).await?,
+            bytes = errors.read() => frame::send_data(host, Channel::Errors, bytes).await?,
+            Some(channel) = hung_up.recv() => match channel {
+                Channel::Output => output.pipe = None,
+                Channel::Errors => errors.pipe = None,
+            },
         }
     };
 
     // A child may hold these open for ever, so take only what is there now.
-    for (channel, source) in [(Channel::Output, &output), (Channel::Errors, &errors)] {
+    for (channel, Source { pipe, mut buffer }) in [(Channel::Output, output), (Channel::Errors, errors)] {
         let mut taken = 0;
         while taken < LEFTOVER_BYTES
-            && let Ok(length @ 1..) = rustix::io::read(source, &mut output_buffer[..])
+            && let Some(Ok(length @ 1..)) = pipe.as_ref().map(|pipe| rustix::io::read(pipe, &mut buffer[..]))
         {
-            frame::send_data(host, channel, &output_buffer[..length]).await?;
+            frame::send_data(host, channel, &buffer[..length]).await?;
             taken += length;
         }
     }

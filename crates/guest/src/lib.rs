@@ -58,6 +58,7 @@ async fn answer(mut stream: Stream, processes: Rc<Processes>, programs: Rc<Progr
         Open::Setup(_) => bail!("the guest is already set up"),
         Open::Exec(command) => programs.run(command, stream, &processes).await?,
         Open::Signal { process, signal } => programs.signal(process, signal),
+        Open::HangUp { process, channel } => programs.hang_up(process, channel),
         Open::Resize { process, size } => programs.resize(process, size),
         Open::Agent(task) => task::run(task, stream, processes).await?,
         Open::Quiesce => {

@@ -59,7 +59,8 @@ pub(crate) fn install() -> Result<()> {
     let typing_into_terminals = [libc::TIOCSTI, libc::TIOCLINUX].map(|request| when(1, Eq, &[request]));
     forbidden.insert(libc::SYS_ioctl, typing_into_terminals.into_iter().collect::<Result<_>>()?);
     // A network namespace does not contain every family: vsock, for one, would reach the machine's host.
-    let contained = [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK].map(|family| family as u64);
+    let contained =
+        [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK].map(|family| family as u64);
     for call in [libc::SYS_socket, libc::SYS_socketpair] {
         forbidden.insert(call, vec![when(0, Ne, &contained)?]);
     }
@@ -73,13 +74,15 @@ pub(crate) fn install() -> Result<()> {
 
 /// Matches when the comparison holds for all of `values`.
 fn when(argument: u8, comparison: SeccompCmpOp, values: &[u64]) -> Result<SeccompRule> {
-    let condition = |&value| SeccompCondition::new(argument, SeccompCmpArgLen::Dword, comparison.clone(), value);
+    let condition =
+        |&value| SeccompCondition::new(argument, SeccompCmpArgLen::Dword, comparison.clone(), value);
     Ok(SeccompRule::new(values.iter().map(condition).collect::<Result<_, _>>()?)?)
 }
 
 fn apply(rules: Rules, errno: i32) -> Result<()> {
     let architecture = std::env::consts::ARCH.try_into()?;
-    let filter = SeccompFilter::new(rules, SeccompAction::Allow, SeccompAction::Errno(errno as u32), architecture)?;
+    let filter =
+        SeccompFilter::new(rules, SeccompAction::Allow, SeccompAction::Errno(errno as u32), architecture)?;
     Ok(seccompiler::apply_filter_all_threads(&BpfProgram::try_from(filter)?)?)
 }
 

@@ -52,7 +52,8 @@ async fn report(survey: &Survey, stream: &mut Stream, processes: &Processes) -> 
             git.send_commits(index, stream).await
         };
         if let Err(error) = commits.await {
-            frame::send(stream, &Found::CommitsLost { repository: index, reason: format!("{error:#}") }).await?;
+            frame::send(stream, &Found::CommitsLost { repository: index, reason: format!("{error:#}") })
+                .await?;
         }
     }
 

@@ -56,7 +56,8 @@ fn enforce(processes: &Processes, limits: Confinement) {
     for process in census().filter(|process| process.pid != own) {
         threads += process.threads;
         if threads > limits.processes {
-            processes.report_limit(&format!("the sandbox's limit of {} processes was reached", limits.processes));
+            processes
+                .report_limit(&format!("the sandbox's limit of {} processes was reached", limits.processes));
             return kill_descendants();
         }
         all.push(process);
@@ -69,17 +70,22 @@ fn enforce(processes: &Processes, limits: Confinement) {
         && is_over(all.iter().map(own_share).sum())
         && let Some(largest) = all.iter().max_by_key(|process| process.resident_bytes)
     {
-        processes.report_limit(&format!("the sandbox's limit of {} MiB of memory was reached", limits.memory_bytes >> 20));
+        processes.report_limit(&format!(
+            "the sandbox's limit of {} MiB of memory was reached",
+            limits.memory_bytes >> 20
+        ));
         let _ = rustix::process::kill_process(largest.pid, Signal::KILL);
     }
 }
 
 /// The process's share of the memory that the kernel cannot simply drop.
 fn own_share(process: &Process) -> u64 {
-    let Ok(rollup) = std::fs::read_to_string(format!("/proc/{}/smaps_rollup", process.pid.as_raw_nonzero())) else {
+    let Ok(rollup) = std::fs::read_to_string(format!("/proc/{}/smaps_rollup", process.pid.as_raw_nonzero()))
+    else {
         return process.resident_bytes;
     };
     let kib = |line: &str| line.strip_suffix(" kB")?.rsplit(' ').next()?.parse::<u64>().ok();
-    let counted = rollup.lines().filter(|line| line.starts_with("Pss_Anon:") || line.starts_with("Pss_Shmem:"));
+    let counted =
+        rollup.lines().filter(|line| line.starts_with("Pss_Anon:") || line.starts_with("Pss_Shmem:"));
     counted.filter_map(kib).sum::<u64>() * 1024
 }

@@ -37,7 +37,10 @@ const ISOLATION: &[&str] = &[
 ];
 
 pub(crate) fn launch(spec: &Spec, spawn: impl FnOnce(&mut Command) -> io::Result<Child>) -> Result<Child> {
-    let program = spec.account.find("bwrap").ok_or_else(|| problem("bubblewrap is not installed", install_hint("bubblewrap")))?;
+    let program = spec
+        .account
+        .find("bwrap")
+        .ok_or_else(|| problem("bubblewrap is not installed", install_hint("bubblewrap")))?;
     let view = view(spec)?;
     let mut command = Command::new(program);
     command.args(ISOLATION).args(["--proc", "/proc", "--dev", "/dev"]);
@@ -120,7 +123,8 @@ pub(crate) fn remedy(message: &str) -> String {
     } else if mentions(&["Unknown option"]) {
         format!("steading needs bubblewrap 0.8 or later; {}", install_hint("bubblewrap"))
     } else if mentions(&["mount proc"]) {
-        "inside a container, /proc must be unmasked: `--security-opt systempaths=unconfined` for Docker".into()
+        "inside a container, /proc must be unmasked: `--security-opt systempaths=unconfined` for Docker"
+            .into()
     } else if !mentions(&["namespace", "uid map", "RTM_NEW", "slave"]) {
         "`steading doctor` checks what a sandbox needs".into()
     } else if apparmor_restricts() {

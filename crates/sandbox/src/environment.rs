@@ -58,7 +58,8 @@ pub struct Account {
 impl Account {
     pub fn current() -> Result<Self> {
         let home = std::env::home_dir().filter(|home| home.is_absolute() && home.parent().is_some());
-        let home = home.ok_or_else(|| problem("the home folder is unknown", "set HOME to a folder of your own"))?;
+        let home =
+            home.ok_or_else(|| problem("the home folder is unknown", "set HOME to a folder of your own"))?;
         Ok(Self::new(home, std::env::vars_os().collect()))
     }
 
@@ -82,7 +83,8 @@ impl Account {
 
     /// The program of that name on the user's PATH. Relative entries would find the project's files.
     pub(crate) fn find(&self, program: &str) -> Option<PathBuf> {
-        let mut candidates = self.path().filter(|folder| folder.is_absolute()).map(|folder| folder.join(program));
+        let mut candidates =
+            self.path().filter(|folder| folder.is_absolute()).map(|folder| folder.join(program));
         candidates.find(|candidate| candidate.is_file())
     }
 }

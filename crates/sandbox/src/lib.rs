@@ -117,7 +117,7 @@ impl Spec {
         }
         let spawn = |command: &mut Command| {
             // Its own process group keeps the terminal's Ctrl-C for us to handle.
-            command.env_clear().current_dir("/").process_group(0);
+            command.env_clear().current_dir("/").process_group(0).kill_on_drop(self.backend.isolates());
             command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::piped()).spawn()
         };
         let process = match self.backend {

@@ -5,7 +5,8 @@ use std::path::Path;
 
 const SNIFF_BYTES: u64 = 32 << 10;
 
-const EXAMPLE_WORDS: &[&str] = &["example", "sample", "template", "dist", "defaults", "schema", "tpl", "tmpl"];
+const EXAMPLE_WORDS: &[&str] =
+    &["example", "sample", "template", "dist", "defaults", "schema", "tpl", "tmpl"];
 const CODE_EXTENSIONS: &[&str] = &["js", "cjs", "mjs", "ts", "py", "rs", "go", "md", "map", "rb"];
 const KEY_EXTENSIONS: &[&str] = &["key", "p8", "p12", "pfx", "ppk", "jks", "keystore", "kdbx"];
 const KEY_NAMES: &[&str] = &["id_rsa", "id_dsa", "id_ecdsa", "id_ed25519"];
@@ -23,7 +24,8 @@ const LOGIN_FILES: &[&str] = &[
     ".vault-token",
 ];
 /// Settings that hold a token only sometimes.
-const REGISTRY_FILES: &[&str] = &[".npmrc", "npmrc", ".yarnrc", ".yarnrc.yml", "pip.conf", ".condarc", "bunfig.toml"];
+const REGISTRY_FILES: &[&str] =
+    &[".npmrc", "npmrc", ".yarnrc", ".yarnrc.yml", "pip.conf", ".condarc", "bunfig.toml"];
 /// Packages use these names for ordinary data, so they count only among the user's own files.
 const OWN_STEMS: &[&str] = &["credentials", "secrets", "secret", "kubeconfig"];
 const OWN_FILES: &[&str] = &["auth.json", "token", "token.json"];
@@ -47,7 +49,8 @@ pub fn is_secret_folder(name: &[u8]) -> bool {
 pub fn is_secret_file(path: &Path, among: Among) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
     let name = name.trim_end_matches('~');
-    let name = [".bak", ".backup", ".old", ".orig"].iter().find_map(|end| name.strip_suffix(end)).unwrap_or(name);
+    let name =
+        [".bak", ".backup", ".old", ".orig"].iter().find_map(|end| name.strip_suffix(end)).unwrap_or(name);
     let (stem, extension) = name.rsplit_once('.').filter(|(stem, _)| !stem.is_empty()).unwrap_or((name, ""));
     if CODE_EXTENSIONS.contains(&extension) || extension == "pub" {
         return false;
@@ -111,7 +114,9 @@ fn holds_login(text: &str) -> bool {
 }
 
 fn is_private_key(text: &str) -> bool {
-    let is_header = |line: &str| line.trim_start_matches('\u{feff}').starts_with("-----BEGIN ") && line.contains("PRIVATE KEY");
+    let is_header = |line: &str| {
+        line.trim_start_matches('\u{feff}').starts_with("-----BEGIN ") && line.contains("PRIVATE KEY")
+    };
     text.lines().any(is_header) || text.contains("\"private_key\"") && text.contains("PRIVATE KEY-----")
 }
 
@@ -138,7 +143,8 @@ mod tests {
 
     #[test]
     fn usual_secrets_are_recognised() {
-        let by_name = [".env", ".ENV", ".env.local", ".env.bak", "prod.env", "id_rsa", "tls.key", "credentials.json"];
+        let by_name =
+            [".env", ".ENV", ".env.local", ".env.bak", "prod.env", "id_rsa", "tls.key", "credentials.json"];
         let by_content = [
             ("deploy", KEY),
             ("server.pem", KEY),

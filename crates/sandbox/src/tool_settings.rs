@@ -8,7 +8,8 @@ use toml::{Table, Value};
 use crate::Account;
 use crate::secret_files::without_userinfo;
 
-const CARGO_TABLES: &[&str] = &["alias", "build", "patch", "profile", "registries", "source", "target", "unstable"];
+const CARGO_TABLES: &[&str] =
+    &["alias", "build", "patch", "profile", "registries", "source", "target", "unstable"];
 const MISE_TABLES: &[&str] = &["alias", "tools"];
 
 /// Each file's path on the host, and its text for the sandbox.
@@ -37,7 +38,9 @@ fn tables(text: &str, wanted: &[&str]) -> Option<String> {
 }
 
 fn strip(table: &mut Table) {
-    table.retain(|key, _| !["token", "secret", "credential", "password"].iter().any(|word| key.contains(word)));
+    table.retain(|key, _| {
+        !["token", "secret", "credential", "password"].iter().any(|word| key.contains(word))
+    });
     for (_, value) in table.iter_mut() {
         match value {
             Value::Table(inner) => strip(inner),
@@ -48,7 +51,8 @@ fn strip(table: &mut Table) {
 }
 
 fn npm_registries(text: &str) -> String {
-    let settings = text.lines().filter_map(|line| line.split_once('=')).map(|(key, url)| (key.trim(), url.trim()));
+    let settings =
+        text.lines().filter_map(|line| line.split_once('=')).map(|(key, url)| (key.trim(), url.trim()));
     settings
         .filter(|(key, _)| *key == "registry" || key.starts_with('@') && key.ends_with(":registry"))
         .map(|(key, url)| format!("{key}={}\n", without_userinfo(url)))

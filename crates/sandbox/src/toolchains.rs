@@ -90,7 +90,8 @@ impl Toolchains<'_> {
             self.add_programs(&folder, &mut seen);
         }
         for (path, text) in tool_settings::without_credentials(self.account) {
-            let path = path.strip_prefix(&self.account.home).map_or(path.clone(), |rest| self.home.join(rest));
+            let path =
+                path.strip_prefix(&self.account.home).map_or(path.clone(), |rest| self.home.join(rest));
             // Where its folder is a symlink or a mount, there is nowhere to put a copy.
             let is_own = |folder: &Path| folder.canonicalize().is_ok_and(|real| real == folder);
             if path.parent().is_some_and(is_own) && !self.view.shows(&path) && !self.is_private(&path) {
@@ -102,7 +103,8 @@ impl Toolchains<'_> {
     /// A folder of programs, with what they need to run.
     fn add_programs(&mut self, folder: &Path, seen: &mut HashSet<PathBuf>) {
         let Some(real) = self.view.resolve(folder).filter(|real| !self.is_private(real)) else { return };
-        let is_system = real.starts_with("/usr") && !real.starts_with("/usr/local") || real.starts_with("/nix");
+        let is_system =
+            real.starts_with("/usr") && !real.starts_with("/usr/local") || real.starts_with("/nix");
         if is_system || !seen.insert(real.clone()) {
             return;
         }
@@ -122,7 +124,8 @@ impl Toolchains<'_> {
 
     fn add_program(&mut self, link: &Path, seen: &mut HashSet<PathBuf>) {
         let Some(program) = self.admit(link).filter(|program| !self.view.shows(program)) else { return };
-        let is_program = program.is_file() && rustix::fs::access(&program, rustix::fs::Access::EXEC_OK).is_ok();
+        let is_program =
+            program.is_file() && rustix::fs::access(&program, rustix::fs::Access::EXEC_OK).is_ok();
         let Some(folder) = program.parent().filter(|_| is_program) else { return };
         if is_bin(folder) {
             self.add_programs(folder, seen);
@@ -139,7 +142,9 @@ impl Toolchains<'_> {
         if let Some(whole) = packages.or(vendor.filter(|vendor| !self.holds_private(vendor))) {
             return self.show_without_secrets(whole);
         }
-        let Some(prefix) = folder.parent().filter(|prefix| is_bin(folder) && *prefix != self.home) else { return };
+        let Some(prefix) = folder.parent().filter(|prefix| is_bin(folder) && *prefix != self.home) else {
+            return;
+        };
         // A hidden folder in the home is where a tool keeps its login, under any name.
         let is_hidden = prefix.parent() == Some(&self.home)
             && prefix.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
@@ -175,8 +180,11 @@ impl Toolchains<'_> {
 
     /// The real path, unless showing it would show more than a tool.
     fn admit(&mut self, path: &Path) -> Option<PathBuf> {
-        let is_shared = |real: &Path| real.starts_with("/proc") || real.starts_with("/dev") || real == Path::new("/tmp");
-        self.view.resolve(path).filter(|real| !self.holds_private(real) && !self.is_private(real) && !is_shared(real))
+        let is_shared =
+            |real: &Path| real.starts_with("/proc") || real.starts_with("/dev") || real == Path::new("/tmp");
+        self.view
+            .resolve(path)
+            .filter(|real| !self.holds_private(real) && !self.is_private(real) && !is_shared(real))
     }
 
     fn holds_private(&self, folder: &Path) -> bool {

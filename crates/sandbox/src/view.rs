@@ -46,7 +46,8 @@ impl View {
     pub(crate) fn mounts(&self) -> impl Iterator<Item = &Mount> {
         let is_plain = |mount: &Mount| mount.access == Access::ReadOnly && mount.source == mount.target;
         self.mounts.values().filter(move |mount| {
-            !(is_plain(mount) && mount.target.parent().and_then(|parent| self.holder(parent)).is_some_and(is_plain))
+            !(is_plain(mount)
+                && mount.target.parent().and_then(|parent| self.holder(parent)).is_some_and(is_plain))
         })
     }
 

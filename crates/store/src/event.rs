@@ -6,14 +6,27 @@ use wire::conversation::{Call, Preamble, Reply, ToolResult, Usage};
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Event {
-    Started { session: String, project: String, sandbox: String, model: Option<String>, in_place: bool },
+    Started {
+        session: String,
+        project: String,
+        sandbox: String,
+        model: Option<String>,
+        in_place: bool,
+    },
     /// What `exec` ran.
-    Command { arguments: Vec<String> },
+    Command {
+        arguments: Vec<String>,
+    },
     /// Something that the user should know.
-    Notice { text: String, warning: bool },
+    Notice {
+        text: String,
+        warning: bool,
+    },
     Preamble(Preamble),
     /// Said to the model.
-    Message { text: String },
+    Message {
+        text: String,
+    },
     Reply {
         #[serde(flatten)]
         reply: Reply,
@@ -21,16 +34,35 @@ pub enum Event {
         /// In dollars, where the model's price is known.
         cost: Option<f64>,
     },
-    Retry { reason: String, wait_seconds: f64 },
+    Retry {
+        reason: String,
+        wait_seconds: f64,
+    },
     /// Recorded before the call runs.
     ToolCall(Call),
     ToolResult(ToolResult),
-    Question { text: String },
-    Answer { text: String },
+    Question {
+        text: String,
+    },
+    Answer {
+        text: String,
+    },
     /// The workspace's changes are now kept on the host.
-    Checkpoint { files: usize, commits: usize, has_work: bool, outputs: Vec<String> },
-    Ended { outcome: Outcome, exit_code: u8, reason: Option<String> },
-    Applied { files: usize, commits: usize },
+    Checkpoint {
+        files: usize,
+        commits: usize,
+        has_work: bool,
+        outputs: Vec<String>,
+    },
+    Ended {
+        outcome: Outcome,
+        exit_code: u8,
+        reason: Option<String>,
+    },
+    Applied {
+        files: usize,
+        commits: usize,
+    },
     Undone,
     /// The user had unapplied work removed.
     Discarded,
@@ -59,7 +91,8 @@ pub enum Work {
 }
 
 impl Event {
-    pub(crate) fn work(&self) -> Option<Work> {
+    /// What the event makes of the session's changes.
+    pub fn work(&self) -> Option<Work> {
         match self {
             Self::Checkpoint { has_work: true, .. } | Self::Undone => Some(Work::Unapplied),
             Self::Checkpoint { .. } => Some(Work::Unchanged),

@@ -2,6 +2,7 @@
 
 mod event;
 
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::time::Duration;
 
@@ -69,11 +70,16 @@ pub struct Filter<'a> {
 
 impl Store {
     pub fn open(file: &Path) -> Result<Self> {
-        let opened = Self::connect(file).with_context(|| format!("could not open the log, {}", file.display()));
+        let opened =
+            Self::connect(file).with_context(|| format!("could not open the log, {}", file.display()));
         opened.map(|connection| Self { connection })
     }
 
     fn connect(file: &Path) -> Result<Connection> {
+        // SQLite gives its side files the same permissions.
+        if !file.exists() {
+            std::fs::File::options().append(true).create(true).mode(0o600).open(file)?;
+        }
         let mut connection = explained(Connection::open(file))?;
         connection.busy_timeout(BUSY_TIMEOUT)?;
         // That checkpoint would cost every short command two syncs.
@@ -97,15 +103,18 @@ impl Store {
 
     pub fn create(&self, id: &str, folder: &str, project: &str, title: &str) -> Result<Session> {
         let sql = "INSERT INTO sessions (id, folder, project, title, started, work) VALUES (?, ?, ?, ?, ?, ?) RETURNING *";
-        let values = params![id, folder, project, title, Timestamp::now().as_millisecond(), name(Work::Unknown)?];
+        let values =
+            params![id, folder, project, title, Timestamp::now().as_millisecond(), name(Work::Unknown)?];
         // Reading every row ends the statement, and only then is it committed.
-        let created = self.connection.prepare(sql).and_then(|mut insert| insert.query_map(values, session)?.collect());
+        let created =
+            self.connection.prepare(sql).and_then(|mut insert| insert.query_map(values, session)?.collect());
         let mut created: Vec<_> = explained(created).context("could not record the session")?;
         created.pop().context("the new session is missing")
     }
 
     pub fn append(&self, session: &Session, event: Event) -> Result<Record> {
-        let (time, json) = (Timestamp::from_millisecond(Timestamp::now().as_millisecond())?, serde_json::to_string(&event)?);
+        let (time, json) =
+            (Timestamp::from_millisecond(Timestamp::now().as_millisecond())?, serde_json::to_string(&event)?);
         let (outcome, cost) = match &event {
             Event::Ended { outcome, .. } => (Some(name(outcome)?), None),
             Event::Reply { cost, .. } => (None, *cost),
@@ -113,7 +122,10 @@ impl Store {
         };
         let work = event.work().map(name).transpose()?;
         let write = || {
-            let transaction = rusqlite::Transaction::new_unchecked(&self.connection, rusqlite::TransactionBehavior::Immediate)?;
+            let transaction = rusqlite::Transaction::new_unchecked(
+                &self.connection,
+                rusqlite::TransactionBehavior::Immediate,
+            )?;
             let insert = "INSERT INTO events (session, sequence, time, event)
                 VALUES (?1, (SELECT coalesce(max(sequence), 0) + 1 FROM events WHERE session = ?1), ?2, ?3) RETURNING sequence";
             let values = params![session.number, time.as_millisecond(), json];
@@ -142,17 +154,27 @@ impl Store {
             "SELECT * FROM sessions WHERE {by_project} AND (?2 IS NULL OR substr(id, 1, length(?2)) = ?2)
              AND (?3 IS NULL OR work = ?3) ORDER BY number DESC LIMIT coalesce(?4, -1)"
         );
-        let values = params![filter.project, filter.id_prefix, filter.work.map(name).transpose()?, filter.limit];
-        explained(self.connection.prepare(&sql).and_then(|mut query| query.query_map(values, session)?.collect()))
+        let values =
+            params![filter.project, filter.id_prefix, filter.work.map(name).transpose()?, filter.limit];
+        explained(
+            self.connection.prepare(&sql).and_then(|mut query| query.query_map(values, session)?.collect()),
+        )
     }
 
     /// Passes each event after number `after` to `visit`, in order, without holding them all.
-    pub fn read(&self, session: &Session, after: i64, mut visit: impl FnMut(Record) -> Result<()>) -> Result<()> {
-        let sql = "SELECT sequence, time, event FROM events WHERE session = ? AND sequence > ? ORDER BY sequence";
+    pub fn read(
+        &self,
+        session: &Session,
+        after: i64,
+        mut visit: impl FnMut(Record) -> Result<()>,
+    ) -> Result<()> {
+        let sql =
+            "SELECT sequence, time, event FROM events WHERE session = ? AND sequence > ? ORDER BY sequence";
         let mut query = self.connection.prepare_cached(sql)?;
         let mut rows = query.query([session.number, after])?;
         while let Some(row) = explained(rows.next())? {
-            let event = serde_json::from_str(row.get_ref(2)?.as_str()?).context("the log holds an event that is not known")?;
+            let event = serde_json::from_str(row.get_ref(2)?.as_str()?)
+                .context("the log holds an event that is not known")?;
             visit(Record { sequence: row.get(0)?, time: Timestamp::from_millisecond(row.get(1)?)?, event })?;
         }
         Ok(())
@@ -186,8 +208,12 @@ fn explained<T>(result: rusqlite::Result<T>) -> Result<T> {
     // Its cause only repeats the message, with a number.
     let result = result.map_err(|error| anyhow::anyhow!("{error}"));
     match code {
-        Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure | ErrorCode::CannotOpen) => result.hint(FULL_DISK_HINT),
-        Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) => result.hint("move the file aside, and a new log is started"),
+        Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure | ErrorCode::CannotOpen) => {
+            result.hint(FULL_DISK_HINT)
+        }
+        Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) => {
+            result.hint("move the file aside, and a new log is started")
+        }
         _ => result,
     }
 }
@@ -204,11 +230,17 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let file = folder.path().join("log.db");
         let schema = include_str!("migrations/1.sql");
-        Connection::open(&file).unwrap().execute_batch(&format!("{schema}{VERSION_1}PRAGMA user_version = 1;")).unwrap();
+        Connection::open(&file)
+            .unwrap()
+            .execute_batch(&format!("{schema}{VERSION_1}PRAGMA user_version = 1;"))
+            .unwrap();
 
         let store = Store::open(&file).unwrap();
         let session = store.sessions(&Filter::default()).unwrap().remove(0);
-        assert_eq!((session.outcome, session.work, session.cost), (Some(Outcome::Done), Work::Discarded, Some(0.25)));
+        assert_eq!(
+            (session.outcome, session.work, session.cost),
+            (Some(Outcome::Done), Work::Discarded, Some(0.25))
+        );
         let mut count = 0;
         let check = |record: Record| {
             count += 1;
@@ -237,7 +269,9 @@ mod tests {
                 let file = &file;
                 scope.spawn(move || {
                     let store = Store::open(file).unwrap();
-                    store.append(&store.create(&id.to_string(), "/p", "/p", "").unwrap(), Event::Undone).unwrap();
+                    store
+                        .append(&store.create(&id.to_string(), "/p", "/p", "").unwrap(), Event::Undone)
+                        .unwrap();
                 });
             }
         });

@@ -140,9 +140,16 @@ pub enum Found {
     /// A file in the output folder, then its content.
     Output(RelativePath),
     /// The refs that moved in the survey's nth repository, then a pack of their new objects.
-    Commits { repository: usize, refs: Refs, subjects: Vec<String> },
+    Commits {
+        repository: usize,
+        refs: Refs,
+        subjects: Vec<String>,
+    },
     /// Git failed in the nth repository. This voids any `Commits` for it.
-    CommitsLost { repository: usize, reason: String },
+    CommitsLost {
+        repository: usize,
+        reason: String,
+    },
     /// Something new or changed that a checkpoint does not hold, such as an ignored file.
     LeftOut(String),
     Failed(String),

@@ -14,7 +14,7 @@ pub enum Frame<T> {
     Data(Channel, Vec<u8>),
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, serde::Deserialize)]
 pub enum Channel {
     Output = 1,
     Errors = 2,
@@ -93,7 +93,10 @@ mod tests {
         send_data(&mut bytes, Channel::Errors, b"\xff").await.unwrap();
         let mut stream = bytes.as_slice();
         assert_eq!(receive_frame(&mut stream).await.unwrap(), Some(Frame::Message(7)));
-        assert_eq!(receive_frame::<u8>(&mut stream).await.unwrap(), Some(Frame::Data(Channel::Errors, vec![255])));
+        assert_eq!(
+            receive_frame::<u8>(&mut stream).await.unwrap(),
+            Some(Frame::Data(Channel::Errors, vec![255]))
+        );
         assert_eq!(receive_frame::<u8>(&mut stream).await.unwrap(), None);
     }
 

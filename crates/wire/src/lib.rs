@@ -21,8 +21,19 @@ pub enum Open {
     Setup(Setup),
     /// Then raw input one way, and frames of output and a [`process::Exit`] the other.
     Exec(process::Command),
-    Signal { process: process::Id, signal: i32 },
-    Resize { process: process::Id, size: process::TerminalSize },
+    Signal {
+        process: process::Id,
+        signal: i32,
+    },
+    /// Nobody reads this output any more. The program finds its pipe closed.
+    HangUp {
+        process: process::Id,
+        channel: frame::Channel,
+    },
+    Resize {
+        process: process::Id,
+        size: process::TerminalSize,
+    },
     /// Then [`conversation::Request`]s from the agent and [`conversation::Response`]s from the host.
     Agent(conversation::Task),
     /// Ends every process but the guest. Answered with an [`Ack`].

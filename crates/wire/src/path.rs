@@ -23,7 +23,10 @@ impl RelativePath {
     pub fn new(bytes: impl Into<Vec<u8>>) -> Result<Self, UnsafePath> {
         let bytes = bytes.into();
         let is_plain = |name: &[u8]| !matches!(name, b"" | b"." | b"..") && !is_git_name(name);
-        if bytes.len() > limits::PATH_BYTES || bytes.contains(&0) || !bytes.split(|&b| b == b'/').all(is_plain) {
+        if bytes.len() > limits::PATH_BYTES
+            || bytes.contains(&0)
+            || !bytes.split(|&b| b == b'/').all(is_plain)
+        {
             return Err(UnsafePath(String::from_utf8_lossy(&bytes).chars().take(200).collect()));
         }
         Ok(Self(bytes))

@@ -29,8 +29,11 @@ impl std::error::Error for Conflicts {}
 impl fmt::Display for Conflicts {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let shown = self.0.iter().take(CONFLICTS_SHOWN);
-        let mut lines: Vec<_> = shown.map(|Conflict { path, reason }| format!("conflict in {path}: {reason}")).collect();
-        lines.extend(self.0.get(CONFLICTS_SHOWN).map(|_| format!("and {} more", self.0.len() - CONFLICTS_SHOWN)));
+        let mut lines: Vec<_> =
+            shown.map(|Conflict { path, reason }| format!("conflict in {path}: {reason}")).collect();
+        lines.extend(
+            self.0.get(CONFLICTS_SHOWN).map(|_| format!("and {} more", self.0.len() - CONFLICTS_SHOWN)),
+        );
         f.write_str(&lines.join("\n"))
     }
 }
@@ -58,33 +61,58 @@ struct Transaction {
 }
 
 impl Storage {
-    /// With `already_in_place`, only commits are left to bring.
-    pub fn apply(&self, checkpoint: &Checkpoint, session: &str, already_in_place: bool) -> Result<Applied> {
+    pub fn apply(&self, checkpoint: &Checkpoint, session: &str) -> Result<Applied> {
         let (root, blobs) = (&checkpoint.project, self.blobs());
+        // Until its first apply, a session in place has only its commits left to bring.
+        let already_in_place = checkpoint.in_place && self.manifest_file().exists();
         let folder = self.lock(root)?;
 
         let ignored_now = Scan::run(root, &[])?.ignored.into_iter().map(|(path, _)| path);
-        let protected: BTreeSet<_> = ignored_now.filter(|_| !already_in_place).chain(checkpoint.protected.iter().cloned()).collect();
+        let protected: BTreeSet<_> =
+            ignored_now.filter(|_| !already_in_place).chain(checkpoint.protected.iter().cloned()).collect();
         let is_protected = |path: &RelativePath| {
-            (protected.contains(path) || path.ancestors().any(|folder| protected.contains(folder))) && folder.has(path)
+            (protected.contains(path) || path.ancestors().any(|folder| protected.contains(folder)))
+                && folder.has(path)
         };
-        let (skipped, changes): (Vec<_>, Vec<_>) = checkpoint.changes.iter().cloned().partition(|change| is_protected(&change.path));
+        let (skipped, changes): (Vec<_>, Vec<_>) =
+            checkpoint.changes.iter().cloned().partition(|change| is_protected(&change.path));
 
         let (mut transaction, combined) = if already_in_place {
-            (Transaction { files: Vec::new(), permissions: PermissionsByPath::new(), landings: Vec::new() }, Vec::new())
+            (
+                Transaction {
+                    files: Vec::new(),
+                    permissions: PermissionsByPath::new(),
+                    landings: Vec::new(),
+                },
+                Vec::new(),
+            )
         } else {
             self.plan_files(&folder, &changes)?
         };
-        let mut planner = Planner { root, blobs: &blobs, session, is_protected: &is_protected, account: Account::default() };
-        transaction.landings = checkpoint.commits.iter().map(|commits| planner.plan(commits)).collect::<Result<_>>()?;
+        let mut planner = Planner {
+            root,
+            blobs: &blobs,
+            session,
+            is_protected: &is_protected,
+            account: Account::default(),
+        };
+        transaction.landings =
+            checkpoint.commits.iter().map(|commits| planner.plan(commits)).collect::<Result<_>>()?;
         let Account { landed, notes, touched } = planner.account;
         let mut hazards = hazards::among(&changes, &blobs);
-        let only_in_commits = touched.iter().filter(|path| !changes.iter().any(|change| change.path == **path));
+        let only_in_commits =
+            touched.iter().filter(|path| !changes.iter().any(|change| change.path == **path));
         hazards.extend(only_in_commits.filter_map(hazards::by_name));
         hazards.sort();
         hazards.dedup();
 
-        self.perform(&folder, root, &transaction, &transaction.permissions, &format!("steading apply {session}"))?;
+        self.perform(
+            &folder,
+            root,
+            &transaction,
+            &transaction.permissions,
+            &format!("steading apply {session}"),
+        )?;
         if already_in_place {
             transaction.files = checkpoint.changes.clone();
         }
@@ -99,8 +127,10 @@ impl Storage {
     pub fn undo(&self, checkpoint: &Checkpoint, session: &str) -> Result<Applied> {
         let root = &checkpoint.project;
         let folder = self.lock(root)?;
-        let done: Transaction = storage::load(&self.journal_file())?.context("there is no record of the apply")?;
-        let (mut transaction, combined) = self.plan_files(&folder, &done.files.iter().map(Change::reversed).collect::<Vec<_>>())?;
+        let done: Transaction =
+            storage::load(&self.journal_file())?.context("there is no record of the apply")?;
+        let (mut transaction, combined) =
+            self.plan_files(&folder, &done.files.iter().map(Change::reversed).collect::<Vec<_>>())?;
         transaction.landings = done.landings.iter().map(Landing::reversed).collect();
         for landing in &transaction.landings {
             ensure!(landing.can_start(root)?, "a branch has moved since the session's commits were applied");
@@ -124,25 +154,44 @@ impl Storage {
     fn plan_files(&self, folder: &Folder, changes: &[Change]) -> Result<(Transaction, Vec<RelativePath>)> {
         let blobs = self.blobs();
         let current = folder.read(changes, &blobs)?;
-        let mut merged = merge::merge(changes, &current.versions, &blobs, || patch::find_renames(changes, &blobs))?;
+        let mut merged =
+            merge::merge(changes, &current.versions, &blobs, || patch::find_renames(changes, &blobs))?;
         merged.conflicts.extend(folder.obstacles(&merged.changes));
         if !merged.conflicts.is_empty() {
             return Err(Conflicts(merged.conflicts).into());
         }
-        Ok((Transaction { files: merged.changes, permissions: current.permissions, landings: Vec::new() }, merged.combined))
+        Ok((
+            Transaction { files: merged.changes, permissions: current.permissions, landings: Vec::new() },
+            merged.combined,
+        ))
     }
 
-    fn perform(&self, folder: &Folder, root: &Path, transaction: &Transaction, permissions: &PermissionsByPath, reason: &str) -> Result<()> {
+    fn perform(
+        &self,
+        folder: &Folder,
+        root: &Path,
+        transaction: &Transaction,
+        permissions: &PermissionsByPath,
+        reason: &str,
+    ) -> Result<()> {
         let blobs = self.blobs();
         let staged = folder.stage(&transaction.files, permissions, &blobs)?;
-        blobs.sync(transaction.files.iter().filter_map(|change| change.before.as_ref()).map(|version| version.id.as_str()))?;
+        blobs.sync(
+            transaction
+                .files
+                .iter()
+                .filter_map(|change| change.before.as_ref())
+                .map(|version| version.id.as_str()),
+        )?;
         storage::save(&self.unfinished_file(), transaction, Survives::PowerCut)?;
         let landed = transaction.landings.iter().try_for_each(|landing| landing.perform(root, reason));
         let Err(error) = landed.and_then(|()| staged.install()) else { return Ok(()) };
         drop(staged);
         match self.roll_back(folder, root, transaction) {
             Ok(()) => Err(error),
-            Err(second) => Err(error.context(format!("some changes could not be taken back ({second:#}); the next apply tries again"))),
+            Err(second) => Err(error.context(format!(
+                "some changes could not be taken back ({second:#}); the next apply tries again"
+            ))),
         }
     }
 
@@ -150,7 +199,10 @@ impl Storage {
     fn roll_back(&self, folder: &Folder, root: &Path, transaction: &Transaction) -> Result<()> {
         let blobs = self.blobs();
         let current = folder.read(&transaction.files, &blobs)?;
-        let happened = transaction.files.iter().filter(|change| current.versions.get(&change.path) == change.after.as_ref());
+        let happened = transaction
+            .files
+            .iter()
+            .filter(|change| current.versions.get(&change.path) == change.after.as_ref());
         let back: Vec<_> = happened.map(Change::reversed).collect();
         folder.stage(&back, &transaction.permissions, &blobs)?.install()?;
         for landing in transaction.landings.iter().map(Landing::reversed) {
@@ -163,8 +215,12 @@ impl Storage {
 
     /// Undoing reads them back from the folder.
     fn forget_large_results(&self, files: &[Change]) {
-        let needed: BTreeSet<_> = files.iter().filter_map(|change| change.before.as_ref()).map(|version| &version.id).collect();
-        let results = files.iter().filter_map(|change| change.after.as_ref()).filter(|version| !needed.contains(&version.id));
+        let needed: BTreeSet<_> =
+            files.iter().filter_map(|change| change.before.as_ref()).map(|version| &version.id).collect();
+        let results = files
+            .iter()
+            .filter_map(|change| change.after.as_ref())
+            .filter(|version| !needed.contains(&version.id));
         for path in results.map(|version| self.blobs().path(&version.id)) {
             if path.metadata().is_ok_and(|metadata| metadata.len() > KEPT_AFTER_APPLY_BYTES) {
                 let _ = std::fs::remove_file(path);
@@ -179,11 +235,16 @@ mod pairs {
 
     use super::{PermissionsByPath, RelativePath};
 
-    pub(super) fn serialize<S: Serializer>(map: &PermissionsByPath, serializer: S) -> Result<S::Ok, S::Error> {
+    pub(super) fn serialize<S: Serializer>(
+        map: &PermissionsByPath,
+        serializer: S,
+    ) -> Result<S::Ok, S::Error> {
         serializer.collect_seq(map)
     }
 
-    pub(super) fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<PermissionsByPath, D::Error> {
+    pub(super) fn deserialize<'de, D: Deserializer<'de>>(
+        deserializer: D,
+    ) -> Result<PermissionsByPath, D::Error> {
         Ok(Vec::<(RelativePath, u32)>::deserialize(deserializer)?.into_iter().collect())
     }
 }

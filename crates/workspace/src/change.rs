@@ -68,9 +68,12 @@ pub(crate) fn parse_raw_diff(listing: &[u8]) -> Result<(Vec<Change>, Renames)> {
     let mut items = items(listing);
     while let Some(header) = items.next() {
         let header: Vec<&str> = str::from_utf8(header)?.trim_start_matches(':').split(' ').collect();
-        let [old_mode, new_mode, old_id, new_id, status] = header[..] else { anyhow::bail!("git gave an odd diff") };
+        let [old_mode, new_mode, old_id, new_id, status] = header[..] else {
+            anyhow::bail!("git gave an odd diff")
+        };
         let (before, after) = (Version::parse(old_mode, old_id)?, Version::parse(new_mode, new_id)?);
-        let mut path = || -> Result<_> { Ok(RelativePath::new(items.next().context("git gave an odd diff")?)?) };
+        let mut path =
+            || -> Result<_> { Ok(RelativePath::new(items.next().context("git gave an odd diff")?)?) };
         if status.starts_with('R') {
             let (old, new) = (path()?, path()?);
             renames.insert(old.clone(), new.clone());

@@ -29,6 +29,7 @@ const REMARK_CHARACTERS: usize = 300;
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Checkpoint {
     pub project: PathBuf,
+    pub in_place: bool,
     pub changes: Vec<Change>,
     pub commits: Vec<Commits>,
     /// What was withheld or ignored at the start. `apply` leaves these alone.
@@ -65,7 +66,12 @@ impl Storage {
     }
 
     /// Asks the guest what changed, and stores it. `output` is the output folder as the guest sees it.
-    pub async fn take_checkpoint(&self, manifest: &Manifest, sandbox: &Sandbox, output: PathBuf) -> Result<Checkpoint> {
+    pub async fn take_checkpoint(
+        &self,
+        manifest: &Manifest,
+        sandbox: &Sandbox,
+        output: PathBuf,
+    ) -> Result<Checkpoint> {
         let survey = Survey {
             root: manifest.root_inside.clone().into(),
             output: output.into(),
@@ -73,7 +79,8 @@ impl Storage {
             repositories: manifest.repositories.clone(),
         };
         let mut stream = patiently(sandbox.open(&Open::Checkpoint(survey))).await?;
-        let sources = manifest.sources.iter().map(|Source(path, _, stamp, _)| Known::Source(path.clone(), *stamp));
+        let sources =
+            manifest.sources.iter().map(|Source(path, _, stamp, _)| Known::Source(path.clone(), *stamp));
         let ignored = manifest.ignored.iter().map(|(path, stamp)| Known::Ignored(path.clone(), *stamp));
         let known: Vec<_> = sources.chain(ignored).collect();
         for batch in known.chunks(limits::KNOWN_BATCH).chain([&[][..]]) {
@@ -123,7 +130,11 @@ impl<'a> Intake<'a> {
             bytes: 0,
             changes: BTreeMap::new(),
             commits: BTreeMap::new(),
-            checkpoint: Checkpoint { project: manifest.project.clone(), ..Checkpoint::default() },
+            checkpoint: Checkpoint {
+                project: manifest.project.clone(),
+                in_place: manifest.in_place,
+                ..Checkpoint::default()
+            },
         }
     }
 
@@ -137,13 +148,17 @@ impl<'a> Intake<'a> {
                 Found::File(path, mode) => self.receive_file(path, mode).await?,
                 Found::Deleted(path) => self.record(path, None)?,
                 Found::Output(path) => self.receive_output(path).await?,
-                Found::Commits { repository, refs, subjects } => self.receive_commits(repository, refs, subjects).await?,
+                Found::Commits { repository, refs, subjects } => {
+                    self.receive_commits(repository, refs, subjects).await?
+                }
                 Found::CommitsLost { repository, reason } => {
                     self.commits.remove(&repository);
                     remark(&mut self.checkpoint.lost_commits, &reason);
                 }
                 Found::LeftOut(name) => remark(&mut self.checkpoint.left_out, &name),
-                Found::Failed(reason) => bail!("the guest could not read the workspace: {}", shortened(&reason)),
+                Found::Failed(reason) => {
+                    bail!("the guest could not read the workspace: {}", shortened(&reason))
+                }
                 Found::End => return self.finish(),
             }
         }
@@ -153,7 +168,10 @@ impl<'a> Intake<'a> {
     async fn receive_file(&mut self, path: RelativePath, mode: Mode) -> Result<()> {
         let mut draft = self.blobs.draft()?;
         let length = self.receive_content(&mut draft).await?;
-        ensure!(mode != Mode::Symlink || (1..limits::PATH_BYTES as u64).contains(&length), "{path} is not a valid link");
+        ensure!(
+            mode != Mode::Symlink || (1..limits::PATH_BYTES as u64).contains(&length),
+            "{path} is not a valid link"
+        );
         self.record(path, Some((mode, draft)))
     }
 
@@ -190,7 +208,8 @@ impl<'a> Intake<'a> {
         self.receive_content(&mut draft).await?;
         subjects = subjects.iter().take(MOST_LEFT_OUT).map(|subject| shortened(subject)).collect();
         let (folder, before) = (start.folder.clone(), start.refs.clone());
-        self.commits.insert(index, Commits { folder, subjects, before, after, pack: self.blobs.keep(draft)? });
+        self.commits
+            .insert(index, Commits { folder, subjects, before, after, pack: self.blobs.keep(draft)? });
         Ok(())
     }
 
@@ -203,7 +222,11 @@ impl<'a> Intake<'a> {
                 Frame::Data(_, bytes) => {
                     self.bytes += bytes.len() as u64;
                     ensure!(!bytes.is_empty(), "the guest sent an empty frame");
-                    ensure!(self.bytes <= limits::CHECKPOINT_BYTES, "more than {} GiB changed", limits::CHECKPOINT_BYTES >> 30);
+                    ensure!(
+                        self.bytes <= limits::CHECKPOINT_BYTES,
+                        "more than {} GiB changed",
+                        limits::CHECKPOINT_BYTES >> 30
+                    );
                     sink.write_all(&bytes)?;
                 }
             }
@@ -214,7 +237,10 @@ impl<'a> Intake<'a> {
     fn finish(self) -> Result<Checkpoint> {
         let exists = |path: &[u8]| self.changes.get(path).is_some_and(|change| change.after.is_some());
         for path in self.changes.keys().filter(|path| exists(path.as_bytes())) {
-            ensure!(!path.ancestors().any(exists), "the guest sent {path} below something that is not a folder");
+            ensure!(
+                !path.ancestors().any(exists),
+                "the guest sent {path} below something that is not a folder"
+            );
         }
         let (changes, commits) = (self.changes.into_values().collect(), self.commits.into_values().collect());
         Ok(Checkpoint { changes, commits, ..self.checkpoint })

@@ -18,7 +18,8 @@ use crate::replay::replay;
 use crate::repository::Directories;
 
 /// While one of these exists, git is in the middle of something that a new commit would confuse.
-const OPERATIONS: &[&str] = &["MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "rebase-merge", "rebase-apply"];
+const OPERATIONS: &[&str] =
+    &["MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "rebase-merge", "rebase-apply"];
 /// The length of a pack's header and longest checksum: no object fits beside them.
 const EMPTY_PACK_BYTES: u64 = 12 + 32;
 
@@ -61,8 +62,10 @@ impl Planner<'_> {
         let git = Git::at(&work_tree);
         let mut pack = fs_err::File::open(self.blobs.path(&commits.pack))?;
         if pack.metadata()?.len() > EMPTY_PACK_BYTES {
-            git.feed(&["index-pack", "--strict", "--stdin"], |stdin| Ok(io::copy(&mut pack, stdin).map(drop)?))
-                .context("git refused the session's commits")?;
+            git.feed(&["index-pack", "--strict", "--stdin"], |stdin| {
+                Ok(io::copy(&mut pack, stdin).map(drop)?)
+            })
+            .context("git refused the session's commits")?;
         }
 
         let mut landing = Landing { folder: commits.folder.clone(), moves: Vec::new(), index: Vec::new() };
@@ -90,7 +93,14 @@ impl Planner<'_> {
     }
 
     /// Returns whether the commits that the agent had checked out go onto the user's branch.
-    fn plan_head(&mut self, git: &Git, work_tree: &Path, commits: &Commits, head: &ObjectId, landing: &mut Landing) -> Result<bool> {
+    fn plan_head(
+        &mut self,
+        git: &Git,
+        work_tree: &Path,
+        commits: &Commits,
+        head: &ObjectId,
+        landing: &mut Landing,
+    ) -> Result<bool> {
         let (base, current) = (commits.before.head.as_ref(), git.resolve("HEAD")?);
         let branch = git.line(&["symbolic-ref", "--quiet", "HEAD"])?;
         let descends = base.map_or(Ok(true), |base| is_ancestor(git, base, head))?;
@@ -103,17 +113,34 @@ impl Planner<'_> {
         }
 
         let range = base.map_or(head.to_string(), |base| format!("{base}..{head}"));
-        let touched = git.output(&["log", "-z", "-m", "--name-only", "--no-renames", "--root", "--format=", &range, "--"])?;
+        let touched = git.output(&[
+            "log",
+            "-z",
+            "-m",
+            "--name-only",
+            "--no-renames",
+            "--root",
+            "--format=",
+            &range,
+            "--",
+        ])?;
         let in_project = |name: &[u8]| RelativePath::within(commits.folder.as_ref(), name);
         let touched = items(&touched).map(in_project).collect::<Result<Vec<_>, _>>()?;
         let is_untouched = current.as_ref() == base && !touched.iter().any(self.is_protected);
         let tip = if is_untouched && (descends || commits.after.branch == branch) {
-            self.account.notes.extend((!descends).then(|| "the session rewrote this branch's history".to_owned()));
+            self.account
+                .notes
+                .extend((!descends).then(|| "the session rewrote this branch's history".to_owned()));
             head.clone()
         } else if descends {
             let listing = git.output(&["rev-list", "--reverse", "--first-parent", &range, "--"])?;
-            let ids = String::from_utf8(listing)?.lines().map(|id| id.to_owned().try_into()).collect::<Result<Vec<_>, _>>()?;
-            let skips = |path: &RelativePath| in_project(path.as_bytes()).is_ok_and(|path| (self.is_protected)(&path));
+            let ids = String::from_utf8(listing)?
+                .lines()
+                .map(|id| id.to_owned().try_into())
+                .collect::<Result<Vec<_>, _>>()?;
+            let skips = |path: &RelativePath| {
+                in_project(path.as_bytes()).is_ok_and(|path| (self.is_protected)(&path))
+            };
             replay(git, &ids, current.clone(), skips)?.context("the session has no commit")?
         } else {
             return Ok(false);
@@ -131,14 +158,22 @@ impl Planner<'_> {
     }
 
     /// Commits that belong on no branch of the user's get one of their own, so that none is lost.
-    fn plan_side_branch(&mut self, git: &Git, name: &str, number: usize, tip: &ObjectId, landing: &mut Landing) -> Result<()> {
+    fn plan_side_branch(
+        &mut self,
+        git: &Git,
+        name: &str,
+        number: usize,
+        tip: &ObjectId,
+        landing: &mut Landing,
+    ) -> Result<()> {
         let Some(commit) = git.resolve(&format!("{tip}^{{commit}}"))? else { return Ok(()) };
         let holders = git.output(&["for-each-ref", "--count=1", "--contains", commit.as_str()])?;
         if !holders.is_empty() || landing.moves.iter().any(|planned| planned.to.as_ref() == Some(&commit)) {
             return Ok(());
         }
         let short = name.trim_start_matches("refs/").trim_start_matches("heads/");
-        let plain: String = short.chars().take(60).map(|c| if c.is_alphanumeric() { c } else { '-' }).collect();
+        let plain: String =
+            short.chars().take(60).map(|c| if c.is_alphanumeric() { c } else { '-' }).collect();
         let mut branch = format!("steading/{}/{plain}", self.session);
         if plain.is_empty() || landing.moves.iter().any(|planned| planned.name.ends_with(&branch)) {
             branch += &format!("-{number}");
@@ -151,7 +186,8 @@ impl Planner<'_> {
 
 impl Landing {
     pub(crate) fn reversed(&self) -> Self {
-        let back = |Move { name, from, to }: &Move| Move { name: name.clone(), from: to.clone(), to: from.clone() };
+        let back =
+            |Move { name, from, to }: &Move| Move { name: name.clone(), from: to.clone(), to: from.clone() };
         Self {
             folder: self.folder.clone(),
             moves: self.moves.iter().map(back).collect(),
@@ -182,7 +218,9 @@ impl Landing {
         }
         let current = git.index()?;
         let pending = self.index.iter().filter(|change| current.get(&change.path) != change.after.as_ref());
-        let pending: Vec<_> = pending.map(|change| Change { before: current.get(&change.path).cloned(), ..change.clone() }).collect();
+        let pending: Vec<_> = pending
+            .map(|change| Change { before: current.get(&change.path).cloned(), ..change.clone() })
+            .collect();
         if pending.is_empty() { Ok(()) } else { git.without_filters()?.update_index(&pending) }
     }
 }

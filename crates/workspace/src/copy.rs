@@ -59,7 +59,8 @@ impl Originals {
 
     fn add_file(&self, mut source: &File, length: u64) -> io::Result<Extent> {
         // Only aligned blocks can be shared.
-        let offset = self.end.fetch_add(length + BLOCK_BYTES, Ordering::Relaxed).next_multiple_of(BLOCK_BYTES);
+        let offset =
+            self.end.fetch_add(length + BLOCK_BYTES, Ordering::Relaxed).next_multiple_of(BLOCK_BYTES);
         let mut archive = File::options().write(true).open(&self.path)?;
         archive.seek(SeekFrom::Start(offset))?;
         source.rewind()?;
@@ -81,8 +82,14 @@ pub(crate) fn copy_entry(
     copied.with_context(|| format!("could not copy {}", source.display()))
 }
 
-fn copy_symlink(source: &Path, target: Option<&Path>, originals: Option<&Originals>) -> io::Result<Option<Copied>> {
-    let (Ok(destination), Ok(metadata)) = (source.read_link(), source.symlink_metadata()) else { return Ok(None) };
+fn copy_symlink(
+    source: &Path,
+    target: Option<&Path>,
+    originals: Option<&Originals>,
+) -> io::Result<Option<Copied>> {
+    let (Ok(destination), Ok(metadata)) = (source.read_link(), source.symlink_metadata()) else {
+        return Ok(None);
+    };
     if let Some(target) = target {
         in_its_folder(target, || std::os::unix::fs::symlink(&destination, target))?;
         copy_times(&metadata, target)?;
@@ -92,18 +99,26 @@ fn copy_symlink(source: &Path, target: Option<&Path>, originals: Option<&Origina
     Ok(Some(Copied { mode: Mode::Symlink, stamp, original: original.transpose()? }))
 }
 
-fn copy_regular(source: &Path, target: Option<&Path>, originals: Option<&Originals>) -> io::Result<Option<Copied>> {
+fn copy_regular(
+    source: &Path,
+    target: Option<&Path>,
+    originals: Option<&Originals>,
+) -> io::Result<Option<Copied>> {
     // It may have become a link or a pipe since the scan.
     let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK;
     let file = match File::options().read(true).custom_flags(flags.bits() as i32).open(source) {
-        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::PermissionDenied) => return Ok(None),
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::PermissionDenied) => {
+            return Ok(None);
+        }
         opened => opened?,
     };
     let metadata = file.metadata()?;
     let Some(mode) = Mode::of(&metadata) else { return Ok(None) };
     let mut small = None;
     if metadata.len() <= SMALL_BYTES {
-        (&file).take(metadata.len()).read_to_end(small.insert(Vec::with_capacity(metadata.len() as usize)))?;
+        (&file)
+            .take(metadata.len())
+            .read_to_end(small.insert(Vec::with_capacity(metadata.len() as usize)))?;
     }
     let (file, metadata) = match target {
         Some(target) => {
@@ -121,7 +136,12 @@ fn copy_regular(source: &Path, target: Option<&Path>, originals: Option<&Origina
 }
 
 /// `content` is the file's, where it has been read already.
-pub(crate) fn copy_file(mut source: &File, metadata: &Metadata, content: Option<&[u8]>, target: &Path) -> io::Result<File> {
+pub(crate) fn copy_file(
+    mut source: &File,
+    metadata: &Metadata,
+    content: Option<&[u8]>,
+    target: &Path,
+) -> io::Result<File> {
     let mut copy = in_its_folder(target, || File::create_new(target))?;
     match content {
         Some(bytes) => copy.write_all(bytes)?,

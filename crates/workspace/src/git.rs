@@ -11,8 +11,14 @@ use diagnostic::problem;
 use wire::checkpoint::ObjectId;
 
 /// These would point git at another repository, as they do inside a hook.
-const REDIRECTIONS: &[&str] =
-    &["GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_OBJECT_DIRECTORY", "GIT_NAMESPACE"];
+const REDIRECTIONS: &[&str] = &[
+    "GIT_DIR",
+    "GIT_WORK_TREE",
+    "GIT_INDEX_FILE",
+    "GIT_COMMON_DIR",
+    "GIT_OBJECT_DIRECTORY",
+    "GIT_NAMESPACE",
+];
 
 #[derive(Clone)]
 pub(crate) struct Git {
@@ -55,9 +61,14 @@ impl Git {
     /// While it writes the index, git may run a filter to see whether a recent file has changed. The
     /// agent's attributes could choose that filter, and its script could be one of the agent's files.
     pub(crate) fn without_filters(mut self) -> Result<Self> {
-        let keys = self.start(&["config", "-z", "--name-only", "--get-regexp", r"^filter\."])?.answer()?.unwrap_or_default();
+        let keys = self
+            .start(&["config", "-z", "--name-only", "--get-regexp", r"^filter\."])?
+            .answer()?
+            .unwrap_or_default();
         for (n, key) in items(&keys).enumerate() {
-            self = self.with(&format!("GIT_CONFIG_KEY_{n}"), OsStr::from_bytes(key)).with(&format!("GIT_CONFIG_VALUE_{n}"), "");
+            self = self
+                .with(&format!("GIT_CONFIG_KEY_{n}"), OsStr::from_bytes(key))
+                .with(&format!("GIT_CONFIG_VALUE_{n}"), "");
         }
         Ok(self.with("GIT_CONFIG_COUNT", items(&keys).count().to_string()))
     }
@@ -71,13 +82,16 @@ impl Git {
         }
         command.envs(self.variables.iter().map(|(name, value)| (name, value)));
         command.current_dir(&self.folder).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let name = arguments.first().map(|name| name.as_ref().to_string_lossy().into_owned()).unwrap_or_default();
+        let name =
+            arguments.first().map(|name| name.as_ref().to_string_lossy().into_owned()).unwrap_or_default();
         match command.spawn() {
             Ok(child) => Ok(Running { name, child }),
             Err(error) if error.kind() == io::ErrorKind::NotFound && self.folder.is_dir() => {
                 Err(problem("git is not installed", sandbox::install_hint("git")))
             }
-            Err(error) => Err(error).with_context(|| format!("could not run git in {}", self.folder.display())),
+            Err(error) => {
+                Err(error).with_context(|| format!("could not run git in {}", self.folder.display()))
+            }
         }
     }
 
@@ -87,7 +101,10 @@ impl Git {
 
     /// One line, or `None` where git says that there is no such thing.
     pub(crate) fn line(&self, arguments: &[&str]) -> Result<Option<String>> {
-        Ok(self.start(arguments)?.answer()?.map(|line| String::from_utf8_lossy(line.trim_ascii()).into_owned()))
+        Ok(self
+            .start(arguments)?
+            .answer()?
+            .map(|line| String::from_utf8_lossy(line.trim_ascii()).into_owned()))
     }
 
     pub(crate) fn resolve(&self, revision: &str) -> Result<Option<ObjectId>> {

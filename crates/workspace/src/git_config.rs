@@ -39,7 +39,8 @@ const CREDENTIAL_WORDS: &[&str] = &["credential", "extraheader", "cookiefile", "
 
 /// A copy has other inodes and change times, which would make git read every file again. Packing
 /// borrowed objects would be wasted work.
-const OURS: &str = "[core]\n\tcheckStat = minimal\n\ttrustctime = false\n[gc]\n\tauto = 0\n[maintenance]\n\tauto = false\n";
+const OURS: &str =
+    "[core]\n\tcheckStat = minimal\n\ttrustctime = false\n[gc]\n\tauto = 0\n[maintenance]\n\tauto = false\n";
 const FALLBACK_IDENTITY: &str = "[user]\n\tname = steading\n\temail = steading@localhost\n";
 
 /// The arguments whose output [`Config::parse`] reads.
@@ -103,7 +104,8 @@ impl Config {
             if COPIED.iter().any(is_copied) {
                 let subsection = subsection.map(|name| format!(" \"{}\"", quoted(&without_userinfo(name))));
                 let value = quoted(&without_userinfo(value));
-                let _ = writeln!(text, "[{section}{}]\n\t{name} = \"{value}\"", subsection.unwrap_or_default());
+                let _ =
+                    writeln!(text, "[{section}{}]\n\t{name} = \"{value}\"", subsection.unwrap_or_default());
             }
         }
         text + OURS

@@ -39,7 +39,15 @@ const KINDS: &[(&str, &[&str])] = &[
     ),
     (
         "git acts on it",
-        &[".gitattributes", ".gitconfig", ".githooks", ".gitmodules", ".husky", ".pre-commit-config.yaml", "lefthook*"],
+        &[
+            ".gitattributes",
+            ".gitconfig",
+            ".githooks",
+            ".gitmodules",
+            ".husky",
+            ".pre-commit-config.yaml",
+            "lefthook*",
+        ],
     ),
     (
         "other agents act on it",
@@ -76,7 +84,8 @@ impl Storage {
 }
 
 pub(crate) fn among(changes: &[Change], blobs: &Blobs) -> Vec<Hazard> {
-    let content = |version: &Option<Version>| version.as_ref().and_then(|version| blobs.read(&version.id).ok());
+    let content =
+        |version: &Option<Version>| version.as_ref().and_then(|version| blobs.read(&version.id).ok());
     let scripts = |version: &Option<Version>| {
         let manifest: Value = serde_json::from_slice(&content(version)?).ok()?;
         manifest.get("scripts").cloned()
@@ -102,7 +111,9 @@ pub(crate) fn by_name(path: &RelativePath) -> Option<Hazard> {
     };
     let reason = match KINDS.iter().find(|(_, patterns)| patterns.iter().any(matches)) {
         Some((reason, _)) => reason,
-        None if path.name() == b"HEAD" => "can make git take its folder for a repository, and obey the config there",
+        None if path.name() == b"HEAD" => {
+            "can make git take its folder for a repository, and obey the config there"
+        }
         None => return None,
     };
     Some(Hazard { path: path.clone(), reason })

@@ -38,7 +38,8 @@ impl Below {
 }
 
 pub(crate) fn worth_overlaying(root: &Path, folders: Vec<&RelativePath>) -> Vec<RelativePath> {
-    let mut weighed: Vec<_> = folders.into_iter().map(|folder| (weight(&root.join(folder), 0), folder)).collect();
+    let mut weighed: Vec<_> =
+        folders.into_iter().map(|folder| (weight(&root.join(folder), 0), folder)).collect();
     weighed.sort_by(|a, b| b.cmp(a));
     let mut left: u64 = weighed.iter().map(|(weight, _)| weight).sum();
     let is_worth = |&(weight, _): &(u64, _)| {
@@ -68,7 +69,11 @@ fn weight(folder: &Path, mut sum: u64) -> u64 {
 pub(crate) fn explore(plan: &Plan, folder: &RelativePath, copy: Option<&Path>) -> Result<Below> {
     let source = plan.root.join(folder);
     let is_packages = |name: &[u8]| matches!(name, b"node_modules" | b"site-packages" | b"vendor");
-    let among = if folder.as_bytes().split(|&b| b == b'/').any(is_packages) { Among::Packages } else { Among::Generated };
+    let among = if folder.as_bytes().split(|&b| b == b'/').any(is_packages) {
+        Among::Packages
+    } else {
+        Among::Generated
+    };
 
     let (mut below, mut folders) = (Below::default(), Vec::new());
     for entry in source.read_dir().into_iter().flatten().flatten() {

@@ -21,16 +21,22 @@ pub(crate) fn prepare(plan: &mut Plan) -> Result<()> {
     let explored = folders.par_iter().map(|folder| ignored::explore(plan, folder, None));
     let mut covered = explored.try_reduce(Below::default, |a, b| Ok(a.joined(b)))?;
     let files = plan.contents.sources.iter().chain(&plan.contents.ignored);
-    covered.secrets.extend(files.filter(|(path, kind)| plan.withholds(path, *kind)).map(|(path, _)| path.clone()));
+    covered
+        .secrets
+        .extend(files.filter(|(path, kind)| plan.withholds(path, *kind)).map(|(path, _)| path.clone()));
     covered.secrets.extend(plan.contents.secret_folders.iter().cloned());
-    let folders = plan.contents.folders.iter().map(|folder| plan.root.join(folder)).chain([plan.root.clone()]);
+    let folders =
+        plan.contents.folders.iter().map(|folder| plan.root.join(folder)).chain([plan.root.clone()]);
     covered.git_folders.extend(folders.filter(|folder| folder.join(".git").symlink_metadata().is_ok()));
     plan.covered = covered;
 
     fs_err::write(blank_file(plan), "")?;
     for index in 0..plan.contents.repositories.len() {
         fs_err::create_dir(plan.stand_in(index))?;
-        fs_err::write(plan.stand_in(index).with_extension("link"), format!("gitdir: {STAND_INS_INSIDE}/{index}\n"))?;
+        fs_err::write(
+            plan.stand_in(index).with_extension("link"),
+            format!("gitdir: {STAND_INS_INSIDE}/{index}\n"),
+        )?;
     }
     Ok(())
 }
@@ -58,9 +64,15 @@ pub(crate) fn mounts(plan: &Plan) -> Vec<Mount> {
         let settings = repository.config.files().map(|file| work_tree.join(file));
         let own_hooks = repository.directories.own.join("hooks").read_dir().into_iter().flatten().flatten();
         let trusted = hooks.into_iter().chain(settings).chain(own_hooks.map(|hook| hook.path()));
-        for path in trusted.chain([repository.directories.own.clone()]).filter_map(|path| path.canonicalize().ok()) {
+        for path in
+            trusted.chain([repository.directories.own.clone()]).filter_map(|path| path.canonicalize().ok())
+        {
             // Husky keeps its runners in `_`, and the hooks themselves one folder up.
-            let path = if path.ends_with(".husky/_") { path.with_file_name("").components().collect() } else { path };
+            let path = if path.ends_with(".husky/_") {
+                path.with_file_name("").components().collect()
+            } else {
+                path
+            };
             if relative_to(root, &path).is_some() {
                 covers.push(Mount::new(&path, &path, Access::ReadOnly));
             }
@@ -69,9 +81,11 @@ pub(crate) fn mounts(plan: &Plan) -> Vec<Mount> {
 
     // A mount point cannot be renamed. Otherwise the folder around a cover could be swapped for another.
     let parents = covers.iter().flat_map(|cover| cover.target.ancestors().skip(1));
-    let mut pinned: Vec<&Path> = parents.filter(|parent| parent.starts_with(root)).chain([root.as_path()]).collect();
+    let mut pinned: Vec<&Path> =
+        parents.filter(|parent| parent.starts_with(root)).chain([root.as_path()]).collect();
     pinned.retain(|folder| !covers.iter().any(|cover| folder.starts_with(&cover.target)));
-    let pins: Vec<_> = pinned.into_iter().map(|folder| Mount::new(folder, folder, Access::Writable)).collect();
+    let pins: Vec<_> =
+        pinned.into_iter().map(|folder| Mount::new(folder, folder, Access::Writable)).collect();
     [pins, covers].concat()
 }
 
@@ -84,13 +98,15 @@ impl Manifest {
     /// it. Returns the new names. Nothing may still run in the sandbox.
     pub fn disarm_new_repositories(&self) -> Result<Vec<PathBuf>> {
         let mut renamed = Vec::new();
-        let mut folders = Vec::from_iter((self.in_place && self.backend.isolates()).then(|| self.project.clone()));
+        let mut folders =
+            Vec::from_iter((self.in_place && self.backend.isolates()).then(|| self.project.clone()));
         let is_ours = |path: &Path| self.foreign.iter().any(|foreign| path == foreign);
         while let Some(folder) = folders.pop() {
             let dot_git = folder.join(".git");
             if dot_git.symlink_metadata().is_ok() && !self.git_folders.contains(&folder) {
                 let names = (0..).map(|n| folder.join(format!("{DISARMED_NAME}{}", "_".repeat(n))));
-                let free = names.into_iter().find(|name| name.symlink_metadata().is_err()).unwrap_or_default();
+                let free =
+                    names.into_iter().find(|name| name.symlink_metadata().is_err()).unwrap_or_default();
                 fs_err::rename(&dot_git, &free)?;
                 renamed.push(free);
             }

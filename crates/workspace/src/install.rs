@@ -60,7 +60,10 @@ impl Folder {
                     Version::new(Mode::Symlink, blobs.write(target.as_bytes())?)
                 }
                 Some(FileType::RegularFile) => {
-                    let file = File::from(self.open(path.as_bytes(), OFlags::NONBLOCK).with_context(|| format!("could not read {path}"))?);
+                    let file = File::from(
+                        self.open(path.as_bytes(), OFlags::NONBLOCK)
+                            .with_context(|| format!("could not read {path}"))?,
+                    );
                     let metadata = file.metadata()?;
                     current.permissions.insert(path.clone(), metadata.permissions().mode() & 0o777);
                     Version::new(Mode::of(&metadata).unwrap_or(Mode::File), blobs.add(file)?)
@@ -74,10 +77,13 @@ impl Folder {
 
     /// The files that cannot be written because something which stays is in their way.
     pub(crate) fn obstacles(&self, changes: &[Change]) -> Vec<Conflict> {
-        let removed: BTreeSet<_> = changes.iter().filter(|change| change.after.is_none()).map(|change| &change.path).collect();
+        let removed: BTreeSet<_> =
+            changes.iter().filter(|change| change.after.is_none()).map(|change| &change.path).collect();
         let obstacle = |path: &RelativePath| {
             let mut folders = std::iter::successors(path.parent(), RelativePath::parent);
-            if folders.any(|folder| self.kind(&folder).is_some_and(|kind| !kind.is_dir()) && !removed.contains(&folder)) {
+            if folders.any(|folder| {
+                self.kind(&folder).is_some_and(|kind| !kind.is_dir()) && !removed.contains(&folder)
+            }) {
                 return Some("a file or a symlink stands where its folder should be");
             }
             match self.kind(path)? {
@@ -87,11 +93,18 @@ impl Folder {
             }
         };
         let written = changes.iter().filter(|change| change.after.is_some());
-        written.filter_map(|Change { path, .. }| Some(Conflict { path: path.clone(), reason: obstacle(path)? })).collect()
+        written
+            .filter_map(|Change { path, .. }| Some(Conflict { path: path.clone(), reason: obstacle(path)? }))
+            .collect()
     }
 
     /// Writes all new content beside the project first, so that a full disk changes nothing.
-    pub(crate) fn stage<'a>(&'a self, changes: &'a [Change], permissions: &PermissionsByPath, blobs: &Blobs) -> Result<Staged<'a>> {
+    pub(crate) fn stage<'a>(
+        &'a self,
+        changes: &'a [Change],
+        permissions: &PermissionsByPath,
+        blobs: &Blobs,
+    ) -> Result<Staged<'a>> {
         let staged = Staged { folder: self, changes };
         if changes.iter().all(|change| change.after.is_none()) {
             return Ok(staged);
@@ -101,7 +114,10 @@ impl Folder {
         for (index, Change { path, after, .. }) in changes.iter().enumerate() {
             match after {
                 Some(version) if version.mode == SYMLINK => {
-                    fs_err::os::unix::fs::symlink(OsStr::from_bytes(&blobs.read(&version.id)?), staged.path(index))?;
+                    fs_err::os::unix::fs::symlink(
+                        OsStr::from_bytes(&blobs.read(&version.id)?),
+                        staged.path(index),
+                    )?;
                 }
                 Some(version) => {
                     write_file(&staged.path(index), version, permissions.get(path).copied(), blobs)
@@ -116,7 +132,8 @@ impl Folder {
     }
 
     fn kind(&self, path: &RelativePath) -> Option<FileType> {
-        let stat = rustix::fs::statat(self.parent(path).ok()?, path.name(), AtFlags::SYMLINK_NOFOLLOW).ok()?;
+        let stat =
+            rustix::fs::statat(self.parent(path).ok()?, path.name(), AtFlags::SYMLINK_NOFOLLOW).ok()?;
         Some(FileType::from_raw_mode(stat.st_mode))
     }
 
@@ -124,7 +141,8 @@ impl Folder {
         let Ok(entries) = self.root.join(folder).read_dir() else { return false };
         entries.flatten().all(|entry| {
             RelativePath::within(Some(folder), entry.file_name().as_bytes()).is_ok_and(|path| {
-                removed.contains(&path) || self.kind(&path).is_some_and(FileType::is_dir) && self.is_emptied(&path, removed)
+                removed.contains(&path)
+                    || self.kind(&path).is_some_and(FileType::is_dir) && self.is_emptied(&path, removed)
             })
         })
     }
@@ -155,7 +173,10 @@ impl Folder {
     /// Removes a tree that holds nothing but folders.
     fn remove_empty(&self, folder: &RelativePath) -> io::Result<()> {
         for entry in self.root.join(folder).read_dir()? {
-            self.remove_empty(&RelativePath::within(Some(folder), entry?.file_name().as_bytes()).map_err(io::Error::other)?)?;
+            self.remove_empty(
+                &RelativePath::within(Some(folder), entry?.file_name().as_bytes())
+                    .map_err(io::Error::other)?,
+            )?;
         }
         Ok(self.remove(folder, AtFlags::REMOVEDIR)?)
     }
@@ -170,11 +191,14 @@ impl Staged<'_> {
     /// Only removes and renames.
     pub(crate) fn install(&self) -> Result<()> {
         let folder = self.folder;
-        let removed = || self.changes.iter().filter(|change| change.after.is_none()).map(|change| &change.path);
+        let removed =
+            || self.changes.iter().filter(|change| change.after.is_none()).map(|change| &change.path);
         for path in removed() {
             folder.remove(path, AtFlags::empty()).with_context(|| format!("could not remove {path}"))?;
         }
-        for (index, Change { path, .. }) in self.changes.iter().enumerate().filter(|(_, change)| change.after.is_some()) {
+        for (index, Change { path, .. }) in
+            self.changes.iter().enumerate().filter(|(_, change)| change.after.is_some())
+        {
             let place = || -> io::Result<()> {
                 if folder.kind(path).is_some_and(FileType::is_dir) {
                     folder.remove_empty(path)?;

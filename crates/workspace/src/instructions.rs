@@ -34,7 +34,9 @@ impl Project {
         // A symlink must not lead the model to anything that the sandbox would not hold.
         let real = path.canonicalize().ok().filter(|real| real.is_file())?;
         let is_markdown = real.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("md"));
-        if relative_to(&self.root, &real).is_none() || !is_markdown && secret_files::is_secret_file(&real, Among::OwnFiles) {
+        if relative_to(&self.root, &real).is_none()
+            || !is_markdown && secret_files::is_secret_file(&real, Among::OwnFiles)
+        {
             return None;
         }
         let mut bytes = Vec::new();

@@ -39,12 +39,15 @@ pub(crate) fn merge(
     renames: impl FnOnce() -> Result<Renames>,
 ) -> Result<Merged> {
     let is_stranded = |change: &Change| {
-        change.after.is_none() && current.get(&change.path).is_some_and(|ours| Some(ours) != change.before.as_ref())
+        change.after.is_none()
+            && current.get(&change.path).is_some_and(|ours| Some(ours) != change.before.as_ref())
     };
     let renames = if changes.iter().any(is_stranded) { renames()? } else { Renames::new() };
     // The user's edits follow a file to its new name.
     let followed: BTreeMap<_, _> = (changes.iter().filter(|change| is_stranded(change)))
-        .filter_map(|change| Some((renames.get(&change.path).filter(|new| !current.contains_key(*new))?, change)))
+        .filter_map(|change| {
+            Some((renames.get(&change.path).filter(|new| !current.contains_key(*new))?, change))
+        })
         .collect();
 
     let mut merged = Merged::default();
@@ -101,7 +104,8 @@ fn combine(
             _ => return Ok(Err("both sides changed it, and it is binary or too large to merge")),
         }
     }
-    let merging = Git::at(folder.path()).start(&["merge-file", "--stdout", "--quiet", "ours", "base", "theirs"])?;
+    let merging =
+        Git::at(folder.path()).start(&["merge-file", "--stdout", "--quiet", "ours", "base", "theirs"])?;
     match merging.exit_code_and_output()? {
         (Some(0), text) => Ok(Ok(Version { mode, id: contents.write(&text)? })),
         (Some(1..=127), _) => Ok(Err("both sides changed the same lines")),

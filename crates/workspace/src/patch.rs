@@ -32,7 +32,8 @@ impl Storage {
 }
 
 pub(crate) fn find_renames(changes: &[Change], blobs: &Blobs) -> Result<Renames> {
-    let moved: Vec<_> = changes.iter().filter(|change| change.before.is_some() != change.after.is_some()).cloned().collect();
+    let moved: Vec<_> =
+        changes.iter().filter(|change| change.before.is_some() != change.after.is_some()).cloned().collect();
     Ok(change::parse_raw_diff(&compare(&moved, blobs, &["-z"])?)?.1)
 }
 
@@ -49,11 +50,17 @@ fn compare(changes: &[Change], blobs: &Blobs, style: &[&str]) -> Result<Vec<u8>>
 }
 
 /// Writes the commit that holds each change's result.
-fn import(stream: &mut impl Write, branch: &str, changes: impl Iterator<Item = Change>, blobs: &Blobs) -> Result<()> {
+fn import(
+    stream: &mut impl Write,
+    branch: &str,
+    changes: impl Iterator<Item = Change>,
+    blobs: &Blobs,
+) -> Result<()> {
     write!(stream, "commit refs/heads/{branch}\ncommitter <> 0 +0000\ndata 0\n")?;
     for Change { path, after, .. } in changes {
         let Some(version) = after else { continue };
-        let mut content = fs_err::File::open(blobs.path(&version.id)).with_context(|| format!("{path} is no longer kept"))?;
+        let mut content = fs_err::File::open(blobs.path(&version.id))
+            .with_context(|| format!("{path} is no longer kept"))?;
         let quoted: String = path.as_bytes().iter().map(|byte| format!("\\{byte:03o}")).collect();
         write!(stream, "M {:o} inline \"{quoted}\"\ndata {}\n", version.mode, content.metadata()?.len())?;
         io::copy(&mut content, stream)?;

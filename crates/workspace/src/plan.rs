@@ -69,7 +69,15 @@ impl Plan {
         let root = project.root.clone();
         let foreign: Vec<_> = options.foreign.iter().filter_map(|path| relative_to(&root, path)).collect();
         let contents = Scan::run(&root, &foreign)?;
-        let mut plan = Self { root, storage, options, contents, foreign, overlaid: Vec::new(), covered: Below::default() };
+        let mut plan = Self {
+            root,
+            storage,
+            options,
+            contents,
+            foreign,
+            overlaid: Vec::new(),
+            covered: Below::default(),
+        };
         plan.admit_included_folders();
         fs_err::create_dir_all(plan.storage.copy())?;
         if plan.options.in_place {
@@ -100,7 +108,8 @@ impl Plan {
     }
 
     pub fn mounts(&self) -> Vec<Mount> {
-        let overlay = |folder| Mount::new(self.root.join(folder), self.root.join(folder), Access::CopyOnWrite);
+        let overlay =
+            |folder| Mount::new(self.root.join(folder), self.root.join(folder), Access::CopyOnWrite);
         self.essential_mounts().into_iter().chain(self.overlaid.iter().map(overlay)).collect()
     }
 
@@ -108,9 +117,10 @@ impl Plan {
     pub fn fill(mut self) -> Result<Filled> {
         let originals = Originals::create(self.storage.originals())?;
         let ignored_files = self.contents.ignored.iter().filter(|(_, kind)| *kind != Kind::Folder);
-        let files: Vec<_> = (self.contents.sources.iter().map(|(path, kind)| (path, *kind, Some(&originals))))
-            .chain(ignored_files.map(|(path, kind)| (path, *kind, None)))
-            .collect();
+        let files: Vec<_> =
+            (self.contents.sources.iter().map(|(path, kind)| (path, *kind, Some(&originals))))
+                .chain(ignored_files.map(|(path, kind)| (path, *kind, None)))
+                .collect();
         let place = |&(path, kind, originals)| self.place(path, kind, originals);
         let (placed, (below, repositories)) = rayon::join(
             || files.par_iter().with_min_len(FILES_PER_TASK).map(place).collect::<Result<Vec<_>>>(),
@@ -124,7 +134,8 @@ impl Plan {
 
         let folders = self.ignored_folders().chain(&self.foreign);
         let mut ignored: Vec<_> = folders.map(|folder| (folder.clone(), None)).collect();
-        let (mut sources, mut withheld, mut unreadable) = (Vec::new(), self.contents.secret_folders.clone(), Vec::new());
+        let (mut sources, mut withheld, mut unreadable) =
+            (Vec::new(), self.contents.secret_folders.clone(), Vec::new());
         for ((path, ..), placed) in files.iter().zip(placed?) {
             match placed {
                 Placed::Source(source) => sources.push(source),
@@ -140,10 +151,13 @@ impl Plan {
         let mut names: Vec<String> = withheld.iter().map(ToString::to_string).collect();
         for repository in &self.contents.repositories {
             let folder = repository.folder.as_ref().map(|folder| format!("{folder}/")).unwrap_or_default();
-            names.extend(repository.config.credentials().iter().map(|key| format!("{key} in {folder}.git/config")));
+            names.extend(
+                repository.config.credentials().iter().map(|key| format!("{key} in {folder}.git/config")),
+            );
         }
         let mut warnings = std::mem::take(&mut self.contents.warnings);
-        warnings.extend(unreadable.iter().map(|path| format!("{path} is not in the sandbox: it cannot be read")));
+        warnings
+            .extend(unreadable.iter().map(|path| format!("{path} is not in the sandbox: it cannot be read")));
         withheld.append(&mut unreadable);
         if self.options.in_place {
             // The guest sees an empty file in each one's place.
@@ -181,14 +195,16 @@ impl Plan {
     pub(crate) fn withholds(&self, path: &RelativePath, kind: Kind) -> bool {
         kind == Kind::File
             && !self.contents.tracked.contains(path)
-            && (path.ancestors().any(|folder| secret_files::is_secret_folder(folder.rsplit(|&b| b == b'/').next().unwrap_or_default()))
-                || secret_files::is_secret_file(&self.root.join(path), Among::OwnFiles))
+            && (path.ancestors().any(|folder| {
+                secret_files::is_secret_folder(folder.rsplit(|&b| b == b'/').next().unwrap_or_default())
+            }) || secret_files::is_secret_file(&self.root.join(path), Among::OwnFiles))
             && !self.is_included(path)
     }
 
     fn admit_included_folders(&mut self) {
         let folders = std::mem::take(&mut self.contents.secret_folders);
-        let (included, withheld): (Vec<_>, _) = folders.into_iter().partition(|folder| self.is_included(folder));
+        let (included, withheld): (Vec<_>, _) =
+            folders.into_iter().partition(|folder| self.is_included(folder));
         self.contents.ignored.extend(included.into_iter().map(|folder| (folder, Kind::Folder)));
         self.contents.secret_folders = withheld;
     }
@@ -248,13 +264,17 @@ impl Plan {
     pub(crate) fn stand_in(&self, index: usize) -> PathBuf {
         match self.options.in_place {
             true => self.storage.workspace().join(format!("git-{index}")),
-            false => locate(&self.storage.copy(), self.contents.repositories[index].folder.as_ref()).join(".git"),
+            false => {
+                locate(&self.storage.copy(), self.contents.repositories[index].folder.as_ref()).join(".git")
+            }
         }
     }
 
     fn object_mounts(&self, index: usize) -> impl Iterator<Item = Mount> {
         let stores = self.contents.repositories[index].object_stores.iter().enumerate();
-        stores.map(move |(n, store)| Mount::new(store, format!("{OBJECTS_INSIDE}/{index}-{n}"), Access::ReadOnly))
+        stores.map(move |(n, store)| {
+            Mount::new(store, format!("{OBJECTS_INSIDE}/{index}-{n}"), Access::ReadOnly)
+        })
     }
 
     fn essential_mounts(&self) -> Vec<Mount> {

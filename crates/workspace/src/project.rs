@@ -7,7 +7,8 @@ use anyhow::Result;
 use diagnostic::problem;
 use wire::path::RelativePath;
 
-const SYSTEM_FOLDERS: &[&str] = &["/", "/dev", "/etc", "/home", "/proc", "/run", "/sys", "/tmp", "/usr", "/var"];
+const SYSTEM_FOLDERS: &[&str] =
+    &["/", "/dev", "/etc", "/home", "/proc", "/run", "/sys", "/tmp", "/usr", "/var"];
 
 #[derive(Debug, Clone)]
 pub struct Project {
@@ -20,7 +21,8 @@ pub struct Project {
 impl Project {
     /// Both paths must be real ones.
     pub fn around(directory: PathBuf, home: &Path) -> Result<Self> {
-        let is_too_wide = |folder: &Path| folder == home || SYSTEM_FOLDERS.iter().any(|system| folder == *system);
+        let is_too_wide =
+            |folder: &Path| folder == home || SYSTEM_FOLDERS.iter().any(|system| folder == *system);
         let shown = directory.display();
         if is_too_wide(&directory) {
             let what = if directory == home { "your home folder" } else { "a system folder" };

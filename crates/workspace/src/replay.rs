@@ -27,7 +27,8 @@ impl Git {
     /// What changed between two commits, where `None` is the time before the first.
     pub(crate) fn changes(&self, from: Option<&ObjectId>, to: &ObjectId) -> Result<(Vec<Change>, Renames)> {
         let from = from.cloned().map_or_else(|| self.store(&["mktree"], b""), Ok)?;
-        let arguments = ["diff-tree", "-r", "-z", "-M", "--ignore-submodules=none", from.as_str(), to.as_str()];
+        let arguments =
+            ["diff-tree", "-r", "-z", "-M", "--ignore-submodules=none", from.as_str(), to.as_str()];
         change::parse_raw_diff(&self.output(&arguments)?)
     }
 
@@ -70,7 +71,8 @@ pub(crate) fn replay(
         changes.retain(|change| !skips(&change.path));
         let merged = merge::merge(&changes, &current, &git, || Ok(renames))?;
         if !merged.conflicts.is_empty() {
-            return Err(Conflicts(merged.conflicts)).context("the session's commits do not fit on top of yours");
+            return Err(Conflicts(merged.conflicts))
+                .context("the session's commits do not fit on top of yours");
         }
         git.update_index(&merged.changes)?;
         for Change { path, after, .. } in merged.changes {
@@ -90,8 +92,12 @@ pub(crate) fn replay(
 fn rewrite(commit: &[u8], tree: &ObjectId, parent: Option<&ObjectId>) -> Vec<u8> {
     let message_start = memchr::memmem::find(commit, b"\n\n").map_or(commit.len(), |blank| blank + 1);
     let (headers, message) = commit.split_at(message_start);
-    let named = |name: &'static str| headers.split_inclusive(|&b| b == b'\n').filter(|line| line.starts_with(name.as_bytes()));
-    let start = format!("tree {tree}\n{}", parent.map(|parent| format!("parent {parent}\n")).unwrap_or_default());
-    let kept = named("parent ").skip(1).chain(named("author ")).chain(named("committer ")).chain(named("encoding "));
+    let named = |name: &'static str| {
+        headers.split_inclusive(|&b| b == b'\n').filter(|line| line.starts_with(name.as_bytes()))
+    };
+    let start =
+        format!("tree {tree}\n{}", parent.map(|parent| format!("parent {parent}\n")).unwrap_or_default());
+    let kept =
+        named("parent ").skip(1).chain(named("author ")).chain(named("committer ")).chain(named("encoding "));
     [start.as_bytes()].into_iter().chain(kept).chain([message]).collect::<Vec<_>>().concat()
 }

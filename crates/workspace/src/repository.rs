@@ -42,7 +42,8 @@ impl Directories {
             let pointer = fs_err::read_to_string(&dot_git)?;
             work_tree.join(pointer.strip_prefix("gitdir: ").context(".git names no repository")?.trim_end())
         };
-        let common = std::fs::read_to_string(own.join("commondir")).map_or(own.clone(), |to| own.join(to.trim_end()));
+        let common =
+            std::fs::read_to_string(own.join("commondir")).map_or(own.clone(), |to| own.join(to.trim_end()));
         Ok(Self { own, common })
     }
 }
@@ -56,18 +57,23 @@ impl Repository {
     ) -> Result<Self> {
         let work_tree = locate(root, folder);
         let git = Git::at(&work_tree);
-        let started = [&["ls-files", "-z"], git_config::LISTING, &["show-ref", "--head"]].map(|query| git.start(query));
+        let started =
+            [&["ls-files", "-z"], git_config::LISTING, &["show-ref", "--head"]].map(|query| git.start(query));
         let [files, config, refs] = started.map(|running| running?.answer().map(Option::unwrap_or_default));
         let (files, config, refs) = (files?, Config::parse(&config?), refs?);
 
         let directories = Directories::of(&work_tree)?;
         let branch = match config.get("extensions.refstorage") {
             Some(_) => git.line(&["symbolic-ref", "--quiet", "HEAD"])?,
-            None => fs_err::read_to_string(directories.own.join("HEAD"))?.trim_end().strip_prefix("ref: ").map(Into::into),
+            None => fs_err::read_to_string(directories.own.join("HEAD"))?
+                .trim_end()
+                .strip_prefix("ref: ")
+                .map(Into::into),
         };
         let rules = [global_excludes(&config, &work_tree), Some(directories.common.join("info/exclude"))];
         let rules = rules.into_iter().flatten().filter_map(|file| std::fs::read(file).ok());
-        let excludes = rules.map(|text| String::from_utf8_lossy(&text).trim_start_matches('\u{feff}').to_owned() + "\n");
+        let excludes =
+            rules.map(|text| String::from_utf8_lossy(&text).trim_start_matches('\u{feff}').to_owned() + "\n");
 
         let mut object_stores = Vec::new();
         add_object_store(&directories.common.join("objects"), ALTERNATE_DEPTH, &mut object_stores);
@@ -96,16 +102,24 @@ impl Repository {
         let tips = self.refs.tips.iter().filter(|(name, _)| *name != "refs/stash");
         let alternates = object_stores.iter().flat_map(|store| [store.as_os_str().as_bytes(), b"\n"]);
         fs_err::write(git_dir.join("HEAD"), head)?;
-        fs_err::write(git_dir.join("packed-refs"), tips.map(|(name, id)| format!("{id} {name}\n")).collect::<String>())?;
+        fs_err::write(
+            git_dir.join("packed-refs"),
+            tips.map(|(name, id)| format!("{id} {name}\n")).collect::<String>(),
+        )?;
         fs_err::write(git_dir.join("config"), self.config.for_sandbox())?;
         fs_err::write(git_dir.join("info/exclude"), &self.excludes)?;
         fs_err::write(git_dir.join("objects/info/alternates"), alternates.collect::<Vec<_>>().concat())?;
 
         let Directories { own, common } = &self.directories;
-        let shared_indexes = own.read_dir()?.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned());
-        let shared_indexes = shared_indexes.filter(|name| name.starts_with("sharedindex.")).map(|name| (own, name));
-        let files = [(own, "index"), (own, "info/sparse-checkout"), (common, "shallow"), (common, "info/attributes")];
-        for (folder, name) in files.map(|(folder, name)| (folder, name.to_owned())).into_iter().chain(shared_indexes) {
+        let shared_indexes =
+            own.read_dir()?.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned());
+        let shared_indexes =
+            shared_indexes.filter(|name| name.starts_with("sharedindex.")).map(|name| (own, name));
+        let files =
+            [(own, "index"), (own, "info/sparse-checkout"), (common, "shallow"), (common, "info/attributes")];
+        for (folder, name) in
+            files.map(|(folder, name)| (folder, name.to_owned())).into_iter().chain(shared_indexes)
+        {
             if let Ok(file) = fs_err::File::open(folder.join(&name)) {
                 copy_file(file.file(), &file.metadata()?, None, &git_dir.join(name))?;
             }

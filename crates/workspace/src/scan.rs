@@ -14,7 +14,8 @@ use worktree::{Kind, Visitor};
 use crate::repository::Repository;
 
 /// What a folder without git ignores, besides its `.gitignore`.
-const PLAIN_FOLDER_EXCLUDES: &str = "node_modules/\n.venv/\n__pycache__/\n.pytest_cache/\n.mypy_cache/\n.ruff_cache/\n";
+const PLAIN_FOLDER_EXCLUDES: &str =
+    "node_modules/\n.venv/\n__pycache__/\n.pytest_cache/\n.mypy_cache/\n.ruff_cache/\n";
 
 pub(crate) struct Scan<'a> {
     root: &'a Path,
@@ -70,7 +71,8 @@ impl Visitor for Scan<'_> {
         if self.left_alone.contains(path) {
             return false;
         }
-        let is_tracked = || found.tracked.contains(path) || found.tracked.range(path.descendants()).next().is_some();
+        let is_tracked =
+            || found.tracked.contains(path) || found.tracked.range(path.descendants()).next().is_some();
         let is_secret_folder = kind == Kind::Folder
             && (secret_files::is_secret_folder(path.name()) || ignored && path.name() == b"secrets");
         // An ignored folder goes in whole, so one that holds something which must stay out is entered.

@@ -26,7 +26,13 @@ impl<'a> Rules<'a> {
         let name_start = Some(relative.len() - path.name().len()).filter(|&start| start > 0);
         let matches = |pattern: &&Pattern| {
             let mode = Mode::NO_MATCH_SLASH_LITERAL;
-            pattern.matches_repo_relative_path(relative.into(), name_start, Some(is_folder), Case::Sensitive, mode)
+            pattern.matches_repo_relative_path(
+                relative.into(),
+                name_start,
+                Some(is_folder),
+                Case::Sensitive,
+                mode,
+            )
         };
         match self.patterns.iter().rev().find(matches) {
             Some(pattern) => !pattern.is_negative(),

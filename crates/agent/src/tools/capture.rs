@@ -52,7 +52,8 @@ impl Capture {
     pub(super) fn start_saving(&mut self) {
         if matches!(self.file, Saved::NotNeeded) {
             let created = self.path.parent().map_or(Ok(()), std::fs::create_dir_all);
-            self.file = created.and_then(|()| File::create(&self.path)).map_or_else(Saved::Failed, Saved::Open);
+            self.file =
+                created.and_then(|()| File::create(&self.path)).map_or_else(Saved::Failed, Saved::Open);
             self.save(&self.kept());
         }
     }
@@ -116,14 +117,21 @@ mod tests {
             output.as_bytes().chunks(chunk).for_each(|bytes| capture.push(bytes));
             let (head, tail) = (&output[..HEAD_BYTES], &output[output.len() - TAIL_BYTES..]);
             let cut = output.len() - RESULT_BYTES;
-            let expected = format!("{head}\n[{cut} bytes of output cut. All of it is in {}]\n{tail}", path.display());
-            assert!(capture.text() == expected && std::fs::read_to_string(path).unwrap() == output, "{chunk}");
+            let expected =
+                format!("{head}\n[{cut} bytes of output cut. All of it is in {}]\n{tail}", path.display());
+            assert!(
+                capture.text() == expected && std::fs::read_to_string(path).unwrap() == output,
+                "{chunk}"
+            );
         }
     }
 
     #[test]
     fn binary_output_is_summarised_but_text_around_it_is_kept() {
-        assert_eq!(readable(&[&b"start"[..], &[0; 5000], b"end"].concat()), "start[5000 bytes of binary output]end");
+        assert_eq!(
+            readable(&[&b"start"[..], &[0; 5000], b"end"].concat()),
+            "start[5000 bytes of binary output]end"
+        );
         assert_eq!(readable(b"a\0b\xff"), "a␀b\u{fffd}");
     }
 }

@@ -45,7 +45,11 @@ pub(super) fn run(path: &Path, request: &Arguments) -> Result<Output> {
     let name = &request.path;
     let metadata = path.metadata().with_context(|| format!("could not read {name}"))?;
     super::require_regular(&metadata, name)?;
-    ensure!(metadata.len() <= FILE_BYTES, "{name} is over {} MiB; change it with a command", FILE_BYTES >> 20);
+    ensure!(
+        metadata.len() <= FILE_BYTES,
+        "{name} is over {} MiB; change it with a command",
+        FILE_BYTES >> 20
+    );
     let content = std::fs::read(path).with_context(|| format!("could not read {name}"))?;
     let (edited, report) = edit(&content, request)?;
     std::fs::write(path, edited).with_context(|| format!("could not write {name}"))?;
@@ -64,15 +68,18 @@ fn edit(content: &[u8], request: &Arguments) -> Result<(Vec<u8>, String)> {
 
     // The model never sees line ends, so the file's own kind is used.
     let uses_crlf = memchr::memchr(b'\n', content).is_some_and(|end| content[..end].ends_with(b"\r"));
-    let in_file_style =
-        |text: &str| if uses_crlf { text.replace("\r\n", "\n").replace('\n', "\r\n") } else { text.to_owned() };
+    let in_file_style = |text: &str| {
+        if uses_crlf { text.replace("\r\n", "\n").replace('\n', "\r\n") } else { text.to_owned() }
+    };
     let (old, new) = (in_file_style(&request.old), in_file_style(&request.new));
 
     let (mut found, mut how) = (exact(content, &old, &new), "");
     if found.is_empty() {
         (found, how) = (tolerant(content, &old, &new), ", ignoring differences in whitespace");
     }
-    let line = |replacement: &Replacement| memchr::memchr_iter(b'\n', &content[..replacement.range.start]).count() + 1;
+    let line = |replacement: &Replacement| {
+        memchr::memchr_iter(b'\n', &content[..replacement.range.start]).count() + 1
+    };
     let lines = found.iter().take(10).map(|found| line(found).to_string()).collect::<Vec<_>>().join(", ");
     let report = match found.len() {
         0 => bail!("`old` is not in {name}. Read the file again, and copy the text exactly"),
@@ -170,7 +177,12 @@ mod tests {
             (b"a = 1\nb = 2\n", "b = 2", "b = 3", b"a = 1\nb = 3\n"),
             (b"a\r\nb\r\nc\r\n", "a\nb", "x\ny\nz", b"x\r\ny\r\nz\r\nc\r\n"),
             (b"caf\xe9\nold\n", "old", "new", b"caf\xe9\nnew\n"),
-            (b"\tif x {\n\t\ty();\n\t}\n", "if x {\n    y();\n}", "if x {\n    z();\n}", b"\tif x {\n\t\tz();\n\t}\n"),
+            (
+                b"\tif x {\n\t\ty();\n\t}\n",
+                "if x {\n    y();\n}",
+                "if x {\n    z();\n}",
+                b"\tif x {\n\t\tz();\n\t}\n",
+            ),
             (b"f(a,  b)  \nnext\n", "f(a, b)\n", "g()\n", b"g()\nnext\n"),
             (b"\xef\xbb\xbfa  b\r\nc\r\n", "a b", "d", b"\xef\xbb\xbfd\r\nc\r\n"),
             (b"x  = 1\nx = 1\n", "x = 1", "x = 2", b"x  = 1\nx = 2\n"),
@@ -183,7 +195,9 @@ mod tests {
 
     #[test]
     fn ambiguity_is_an_error_that_names_the_lines() {
-        for (content, old) in [("x\ny\nx\n", "x"), ("a  b\n-\n a b \n", "a   b"), ("x\n-\nx\n-\nx\n", "x\n-\nx")] {
+        for (content, old) in
+            [("x\ny\nx\n", "x"), ("a  b\n-\n a b \n", "a   b"), ("x\n-\nx\n-\nx\n", "x\n-\nx")]
+        {
             let error = edited(content.as_bytes(), old, "z", false).unwrap_err().to_string();
             assert!(error.contains("2 places in f (lines 1, 3)"), "{error}");
         }

@@ -53,7 +53,8 @@ pub(super) fn run(path: &Path, request: &Arguments) -> Result<Output> {
     let size = metadata.len();
     if let Some(media_type) = image_type(start) {
         ensure!(size <= IMAGE_BYTES, "{name} has {size} bytes; scale it down to under {IMAGE_BYTES}");
-        let image = Image { media_type: media_type.into(), base64: BASE64_STANDARD.encode(std::fs::read(path)?) };
+        let image =
+            Image { media_type: media_type.into(), base64: BASE64_STANDARD.encode(std::fs::read(path)?) };
         return Ok(Output { text: format!("{name}: {media_type}, {size} bytes"), image: Some(image) });
     }
     ensure!(!start.contains(&0), "{name} is a binary file of {size} bytes");
@@ -137,7 +138,11 @@ mod tests {
         let line = format!("{}\n", "x".repeat(100_000));
         let text = read(line.repeat(100).as_bytes(), None, None).unwrap().text;
         assert!(text.len() < RESULT_BYTES + 100);
-        assert!(text.contains(" [line cut]\n2\tx") && text.ends_with("offset 15.]"), "{}", &text[text.len() - 50..]);
+        assert!(
+            text.contains(" [line cut]\n2\tx") && text.ends_with("offset 15.]"),
+            "{}",
+            &text[text.len() - 50..]
+        );
     }
 
     #[test]

@@ -58,10 +58,14 @@ pub(super) async fn run(request: Arguments, shell: &Shell, log: PathBuf) -> Resu
             drain(job, capture).await;
         });
         let log = log.display();
-        return Ok(format!("Started as process {pid}. Output and exit code go to {log}. Stop it with `kill -- -{pid}`.").into());
+        return Ok(format!(
+            "Started as process {pid}. Output and exit code go to {log}. Stop it with `kill -- -{pid}`."
+        )
+        .into());
     }
 
-    let seconds = request.timeout.filter(|&seconds| seconds > 0.0).unwrap_or(DEFAULT_SECONDS).min(MOST_SECONDS);
+    let seconds =
+        request.timeout.filter(|&seconds| seconds > 0.0).unwrap_or(DEFAULT_SECONDS).min(MOST_SECONDS);
     let ending = follow(&mut job, &mut capture, Duration::from_secs_f64(seconds)).await;
     let mut text = capture.text();
     tokio::spawn(drain(job, capture));

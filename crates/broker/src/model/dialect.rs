@@ -103,7 +103,8 @@ impl Encoder {
     /// Stops sending an optional field that `refusal` complains of. Returns whether there was one.
     pub(super) fn withdraw_option(&mut self, refusal: &str) -> bool {
         let refusal = refusal.to_lowercase();
-        let is_refused = |(field, word): &&(&str, &str)| refusal.contains(word) && !self.withdrawn.contains(field);
+        let is_refused =
+            |(field, word): &&(&str, &str)| refusal.contains(word) && !self.withdrawn.contains(field);
         let Some((field, _)) = self.options.iter().find(is_refused) else { return false };
         self.withdrawn.push(field);
         self.forget_history();
@@ -115,7 +116,9 @@ impl Encoder {
         let mut fields: Map<String, Value> = serde_json::from_value(fields)?;
         // An empty list of tools is refused.
         fields.retain(|field, value| {
-            !value.is_null() && !self.withdrawn.contains(&field.as_str()) && (field != "tools" || !preamble.tools.is_empty())
+            !value.is_null()
+                && !self.withdrawn.contains(&field.as_str())
+                && (field != "tools" || !preamble.tools.is_empty())
         });
         fields.insert(name.into(), Value::Array(Vec::new()));
         self.start = serde_json::to_vec(&fields)?;
@@ -130,7 +133,8 @@ impl Encoder {
             Turn::Model(reply) => {
                 let blocks = resendable(reply, &target.name);
                 // A message with nothing in it, or only thinking, is refused.
-                let says_something = |block: &Block| !is_blank(block) && !matches!(block.content, Content::Thinking { .. });
+                let says_something =
+                    |block: &Block| !is_blank(block) && !matches!(block.content, Content::Thinking { .. });
                 if !blocks.iter().any(says_something) {
                     return Vec::new();
                 }

@@ -42,8 +42,13 @@ impl Draft {
 
     /// The last block if it is of the same kind as `empty`, or else a new one.
     pub(super) fn continue_or_begin(&mut self, empty: Content) -> usize {
-        let continues = |last: &Block| std::mem::discriminant(&last.content) == std::mem::discriminant(&empty);
-        if self.blocks.last().is_some_and(continues) { self.blocks.len() - 1 } else { self.begin(None, empty) }
+        let continues =
+            |last: &Block| std::mem::discriminant(&last.content) == std::mem::discriminant(&empty);
+        if self.blocks.last().is_some_and(continues) {
+            self.blocks.len() - 1
+        } else {
+            self.begin(None, empty)
+        }
     }
 
     /// Adds to a block's text, or to a call's arguments.

@@ -92,7 +92,9 @@ fn classify(status: u16, body: &str) -> Kind {
 }
 
 fn message_in(json: &Value) -> Option<&str> {
-    [&json["error"]["message"], &json["error"], &json["message"], &json["detail"]].into_iter().find_map(Value::as_str)
+    [&json["error"]["message"], &json["error"], &json["message"], &json["detail"]]
+        .into_iter()
+        .find_map(Value::as_str)
 }
 
 fn seconds(text: &str) -> Option<Duration> {
@@ -101,7 +103,9 @@ fn seconds(text: &str) -> Option<Duration> {
 
 fn wait_in_headers(headers: &HeaderMap) -> Option<Duration> {
     let header = |name: &str| headers.get(name)?.to_str().ok();
-    let until = |date| Some(httpdate::parse_http_date(date).ok()?.duration_since(SystemTime::now()).unwrap_or_default());
+    let until = |date| {
+        Some(httpdate::parse_http_date(date).ok()?.duration_since(SystemTime::now()).unwrap_or_default())
+    };
     let precise = header("retry-after-ms").and_then(seconds).map(|thousandfold| thousandfold / 1000);
     precise.or_else(|| header("retry-after").and_then(|value| seconds(value).or_else(|| until(value))))
 }
@@ -123,7 +127,11 @@ mod tests {
     #[test]
     fn the_body_decides_where_providers_disagree_on_the_status() {
         for (status, body, kind) in [
-            (400, r#"[{"error":{"message":"API key not valid. Please pass a valid API key."}}]"#, Kind::KeyRejected),
+            (
+                400,
+                r#"[{"error":{"message":"API key not valid. Please pass a valid API key."}}]"#,
+                Kind::KeyRejected,
+            ),
             (429, r#"{"error":{"code":"insufficient_quota"}}"#, Kind::NoCredit),
             (429, "too many tokens for your context window tier", Kind::RateLimited),
             (400, r#"{"error":{"message":"prompt is too long: 201000 tokens"}}"#, Kind::TooLong),

@@ -23,7 +23,9 @@ pub(super) struct Key {
 
 impl Keys {
     pub(super) fn read(sources: &[Source], base: &Path) -> Result<Self> {
-        let read = |source: &Source| Ok(Key { secret: source.read(base)?, source: source.clone(), ready_at: Instant::now() });
+        let read = |source: &Source| {
+            Ok(Key { secret: source.read(base)?, source: source.clone(), ready_at: Instant::now() })
+        };
         let ring = sources.iter().map(read).collect::<Result<Vec<_>>>()?;
         Ok(Self { scrubber: Scrubber::new(ring.iter().map(|key| &key.secret)), ring })
     }

@@ -19,8 +19,22 @@ pub(super) struct Preset {
     pub(super) is_local: bool,
 }
 
-const fn service(name: &'static str, api: Api, base_url: &'static str, key_variables: &'static [&'static str]) -> Preset {
-    Preset { name, api, base_url, other_url: None, key_variables, default_model: None, priced_as: Some(name), is_local: false }
+const fn service(
+    name: &'static str,
+    api: Api,
+    base_url: &'static str,
+    key_variables: &'static [&'static str],
+) -> Preset {
+    Preset {
+        name,
+        api,
+        base_url,
+        other_url: None,
+        key_variables,
+        default_model: None,
+        priced_as: Some(name),
+        is_local: false,
+    }
 }
 
 const fn local(name: &'static str, base_url: &'static str, key_variables: &'static [&'static str]) -> Preset {
@@ -45,7 +59,12 @@ pub(super) const PRESETS: &[Preset] = &[
         other_url: Some(("GOOGLE_GEMINI_BASE_URL", "/v1beta")),
         default_model: Some("gemini-3.8-flash"),
         priced_as: Some("google"),
-        ..service("gemini", Api::Gemini, "https://generativelanguage.googleapis.com/v1beta", &["GEMINI_API_KEY", "GOOGLE_API_KEY"])
+        ..service(
+            "gemini",
+            Api::Gemini,
+            "https://generativelanguage.googleapis.com/v1beta",
+            &["GEMINI_API_KEY", "GOOGLE_API_KEY"],
+        )
     },
     Preset {
         default_model: Some("anthropic/claude-sonnet-5.5"),
@@ -59,19 +78,37 @@ pub(super) const PRESETS: &[Preset] = &[
         default_model: Some("openai/gpt-oss-120b"),
         ..service("groq", Api::Openai, "https://api.groq.com/openai/v1", &["GROQ_API_KEY"])
     },
-    Preset { priced_as: Some("x-ai"), ..service("xai", Api::Openai, "https://api.x.ai/v1", &["XAI_API_KEY"]) },
+    Preset {
+        priced_as: Some("x-ai"),
+        ..service("xai", Api::Openai, "https://api.x.ai/v1", &["XAI_API_KEY"])
+    },
     service("azure", Api::OpenaiResponses, "{AZURE_OPENAI_ENDPOINT}/openai/v1", &["AZURE_OPENAI_API_KEY"]),
     Preset {
         priced_as: Some("aws"),
-        ..service("bedrock", Api::Anthropic, "https://bedrock-mantle.{AWS_REGION}.api.aws/anthropic/v1", BEDROCK_KEY)
+        ..service(
+            "bedrock",
+            Api::Anthropic,
+            "https://bedrock-mantle.{AWS_REGION}.api.aws/anthropic/v1",
+            BEDROCK_KEY,
+        )
     },
     Preset {
         priced_as: Some("aws"),
-        ..service("bedrock-openai", Api::OpenaiResponses, "https://bedrock-mantle.{AWS_REGION}.api.aws/openai/v1", BEDROCK_KEY)
+        ..service(
+            "bedrock-openai",
+            Api::OpenaiResponses,
+            "https://bedrock-mantle.{AWS_REGION}.api.aws/openai/v1",
+            BEDROCK_KEY,
+        )
     },
     Preset {
         priced_as: Some("google"),
-        ..service("vertex", Api::Gemini, "https://aiplatform.googleapis.com/v1/publishers/google", &["GOOGLE_CLOUD_API_KEY", "GOOGLE_API_KEY"])
+        ..service(
+            "vertex",
+            Api::Gemini,
+            "https://aiplatform.googleapis.com/v1/publishers/google",
+            &["GOOGLE_CLOUD_API_KEY", "GOOGLE_API_KEY"],
+        )
     },
     local("ollama", "http://127.0.0.1:11434/v1", &[]),
     local("llama.cpp", "http://127.0.0.1:8080/v1", &["LLAMA_API_KEY"]),
@@ -104,7 +141,9 @@ impl Preset {
 
     /// Fails with the name of a variable that is needed and not set.
     pub(super) fn usual_url(&self) -> Result<String, &'static str> {
-        let Some((before, (name, after))) = self.base_url.split_once('{').and_then(|(before, rest)| Some((before, rest.split_once('}')?))) else {
+        let Some((before, (name, after))) =
+            self.base_url.split_once('{').and_then(|(before, rest)| Some((before, rest.split_once('}')?)))
+        else {
             return Ok(self.base_url.to_owned());
         };
         let value = variable(name).ok_or(name)?;

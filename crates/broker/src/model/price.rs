@@ -21,7 +21,8 @@ struct Dollars(f64);
 
 impl<'de> Deserialize<'de> for Dollars {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let amount = Some(f64::deserialize(deserializer)?).filter(|amount| amount.is_finite() && *amount >= 0.0);
+        let amount =
+            Some(f64::deserialize(deserializer)?).filter(|amount| amount.is_finite() && *amount >= 0.0);
         amount.map(Self).ok_or_else(|| de::Error::custom("a price is a number of dollars, zero or more"))
     }
 }
@@ -50,8 +51,10 @@ pub(super) fn cost(target: &Target, usage: &Usage, charged: Option<f64>) -> Opti
 
 fn uses_table(target: &Target) -> bool {
     // Behind a provider of the user's own, only the makers' names can be recognised.
-    let is_known_family = ["claude", "gpt-", "gemini", "grok", "deepseek"].iter().any(|family| target.model.contains(family));
-    target.settings.price.is_none() && target.preset.map_or(is_known_family, |preset| preset.priced_as.is_some())
+    let is_known_family =
+        ["claude", "gpt-", "gemini", "grok", "deepseek"].iter().any(|family| target.model.contains(family));
+    target.settings.price.is_none()
+        && target.preset.map_or(is_known_family, |preset| preset.priced_as.is_some())
 }
 
 fn listed(target: &Target, usage: &Usage) -> Option<f64> {
@@ -65,7 +68,9 @@ fn listed(target: &Target, usage: &Usage) -> Option<f64> {
     let calculator = uses_table(target).then(Calculator::bundled)?;
     let anywhere = || PriceRequest::new(&target.model, &usage);
     let here = target.preset.and_then(|preset| Some(anywhere().with_provider_id(preset.priced_as?)));
-    here.into_iter().chain([anywhere()]).find_map(|request| Some(calculator.calculate(&request).ok()?.total_price))
+    here.into_iter()
+        .chain([anywhere()])
+        .find_map(|request| Some(calculator.calculate(&request).ok()?.total_price))
 }
 
 #[cfg(test)]

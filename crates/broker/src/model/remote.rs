@@ -50,9 +50,15 @@ impl Remote {
     pub(super) fn new(target: Target, base: &std::path::Path, upstream: Upstream) -> Result<Self> {
         let keys = Keys::read(&target.keys, base)
             .with_context(|| format!("could not get the key for {}", target.provider))
-            .hint(format!("provide it, or change `api_key` under [providers.{}] in config.toml", target.provider))?;
+            .hint(format!(
+                "provide it, or change `api_key` under [providers.{}] in config.toml",
+                target.provider
+            ))?;
         let encoder = Encoder::new(&target);
-        let url = encoder.url(&target).parse().with_context(|| format!("{:?} cannot be part of a URL", target.model))?;
+        let url = encoder
+            .url(&target)
+            .parse()
+            .with_context(|| format!("{:?} cannot be part of a URL", target.model))?;
         upstream.warm_up(&url);
         Ok(Self { target, url, keys, upstream, encoder, has_replied: false })
     }
@@ -79,7 +85,9 @@ impl Remote {
             self.keys.scrubber.scrub(&mut failure.message);
             failure.message = failure.message.chars().take(MESSAGE_CHARACTERS).collect();
             stalls += u32::from(failure.kind == Kind::Stalled);
-            let Some(wait) = self.recover(&mut failure, retries, transcript) else { return self.give_up(&failure) };
+            let Some(wait) = self.recover(&mut failure, retries, transcript) else {
+                return self.give_up(&failure);
+            };
             retries += 1;
             progress(Progress::Retry { reason: failure.message, wait });
             tokio::time::sleep(wait).await;
@@ -112,7 +120,9 @@ impl Remote {
         // Each stall doubles the patience, in case the model was only slow.
         let configured = self.target.stall_seconds.map(|seconds| Duration::from_secs(seconds.get().into()));
         let patience = |default| configured.unwrap_or(default) * (1 << stalls.min(3));
-        let stalled = |silence: Duration| Failure::new(Kind::Stalled, format!("the reply stalled for {} s", silence.as_secs()));
+        let stalled = |silence: Duration| {
+            Failure::new(Kind::Stalled, format!("the reply stalled for {} s", silence.as_secs()))
+        };
 
         let before = patience(SILENCE_BEFORE_REPLY);
         let response = timeout(before, self.upstream.send(request)).await.map_err(|_| stalled(before))?;
@@ -120,8 +130,10 @@ impl Remote {
         if !self.has_replied {
             price::warm_up(&self.target);
         }
-        let kind = head.headers.get(header::CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).unwrap_or_default();
-        if !head.status.is_success() || kind.starts_with("application/json") || kind.starts_with("text/html") {
+        let kind =
+            head.headers.get(header::CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).unwrap_or_default();
+        if !head.status.is_success() || kind.starts_with("application/json") || kind.starts_with("text/html")
+        {
             return Err(rejection(&head, body).await);
         }
 
@@ -137,7 +149,9 @@ impl Remote {
                 Ok(Some(Ok(event))) => event.data.unwrap_or_default(),
                 _ if draft.stop.is_some() => break,
                 Err(_) => return Err(stalled(silence)),
-                Ok(Some(Err(error))) => return Err(Failure::new(Kind::Passing, format!("the stream broke: {error}"))),
+                Ok(Some(Err(error))) => {
+                    return Err(Failure::new(Kind::Passing, format!("the stream broke: {error}")));
+                }
                 Ok(None) => break,
             };
             match data.trim() {
@@ -145,7 +159,9 @@ impl Remote {
                 "[DONE]" => break,
                 json => {
                     let event = serde_json::from_str(json);
-                    let event = event.map_err(|error| Failure::new(Kind::Passing, format!("the stream is garbled: {error}")))?;
+                    let event = event.map_err(|error| {
+                        Failure::new(Kind::Passing, format!("the stream is garbled: {error}"))
+                    })?;
                     self.encoder.dialect.decode(&event, &mut draft)?;
                 }
             }
@@ -163,7 +179,12 @@ impl Remote {
     }
 
     /// Changes what can be changed, and says how long to wait. `None` when another try is of no use.
-    fn recover(&mut self, failure: &mut Failure, retries: u32, transcript: &mut Transcript) -> Option<Duration> {
+    fn recover(
+        &mut self,
+        failure: &mut Failure,
+        retries: u32,
+        transcript: &mut Transcript,
+    ) -> Option<Duration> {
         let doubled = (FIRST_BACKOFF * (1 << retries.min(10))).min(LONGEST_BACKOFF);
         let backoff = doubled.mul_f64(1.0 - fastrand::f64() / 4.0);
         let says = |words: &[&str]| words.iter().any(|word| failure.message.to_lowercase().contains(word));
@@ -176,12 +197,16 @@ impl Remote {
         }
         let (allowed, wait) = match failure.kind {
             Kind::Unreachable if !self.has_replied => (RETRIES_UNREACHABLE_AT_FIRST, backoff),
-            Kind::Unreachable | Kind::Stalled | Kind::Passing => {
-                (if self.has_replied { RETRIES } else { RETRIES_AT_FIRST }, failure.retry_after.unwrap_or(backoff))
+            Kind::Unreachable | Kind::Stalled | Kind::Passing => (
+                if self.has_replied { RETRIES } else { RETRIES_AT_FIRST },
+                failure.retry_after.unwrap_or(backoff),
+            ),
+            Kind::RateLimited => {
+                (RETRIES + self.keys.spares(), self.keys.rotate(failure.retry_after.unwrap_or(backoff)))
             }
-            Kind::RateLimited => (RETRIES + self.keys.spares(), self.keys.rotate(failure.retry_after.unwrap_or(backoff))),
             Kind::KeyRejected | Kind::NoCredit => {
-                failure.message = format!("giving up on the key from {}: {}", self.keys.discard()?.source, failure.message);
+                failure.message =
+                    format!("giving up on the key from {}: {}", self.keys.discard()?.source, failure.message);
                 return Some(Duration::ZERO);
             }
             Kind::Invalid if self.encoder.withdraw_option(&failure.message) => return Some(Duration::ZERO),
@@ -196,7 +221,12 @@ impl Remote {
     fn give_up<T>(&self, failure: &Failure) -> Result<T> {
         let Target { name, provider, base_url, .. } = &self.target;
         let key = self.keys.current().map(|key| format!("check the key in {}", key.source));
-        let window = self.target.settings.context_window.map(|tokens| format!(" of {tokens} tokens")).unwrap_or_default();
+        let window = self
+            .target
+            .settings
+            .context_window
+            .map(|tokens| format!(" of {tokens} tokens"))
+            .unwrap_or_default();
         let (what, hint) = match failure.kind {
             Kind::Unreachable => (
                 format!("could not reach {provider} at {base_url}"),
@@ -249,7 +279,9 @@ async fn rejection(head: &http::response::Parts, body: Incoming) -> Failure {
     let body = timeout(SILENCE_AFTER_REPLY, Limited::new(body, ERROR_BODY_BYTES).collect()).await;
     let body = body.ok().and_then(Result::ok).map(|body| body.to_bytes()).unwrap_or_default();
     match serde_json::from_slice::<serde_json::Value>(&body) {
-        _ if !head.status.is_success() => Failure::from_response(head.status, &head.headers, &String::from_utf8_lossy(&body)),
+        _ if !head.status.is_success() => {
+            Failure::from_response(head.status, &head.headers, &String::from_utf8_lossy(&body))
+        }
         Ok(json) if json.get("error").is_some() => Failure::from_event(&json),
         _ => Failure::new(Kind::NotFound, "the server answered, but not with a stream of events"),
     }

@@ -42,19 +42,27 @@ impl Replay {
             .context("could not read the recording")
             .hint("the path follows `replay/`, so an absolute one reads replay//home/…")?;
         let replies = serde_json::Deserializer::from_str(text.trim_start_matches('\u{feff}')).into_iter();
-        let replies = replies.collect::<Result<_, _>>().with_context(|| format!("{} is not a recording", file.display()));
+        let replies = replies
+            .collect::<Result<_, _>>()
+            .with_context(|| format!("{} is not a recording", file.display()));
         Ok(Self(replies.hint(FORMAT_HINT)?))
     }
 
     pub(super) fn next(&mut self, progress: &mut dyn FnMut(Progress)) -> Result<Draft> {
         let recorded = self.0.pop_front().ok_or_else(|| {
-            problem("the recording has no more replies", "a whole recording ends with a reply that has no calls")
+            problem(
+                "the recording has no more replies",
+                "a whole recording ends with a reply that has no calls",
+            )
         })?;
         let mut draft = Draft { stop: recorded.cut_off.then_some(Stop::OutputLimit), ..Draft::default() };
         let place = draft.begin(None, draft::text());
         draft.append(place, &recorded.text);
         for RecordedCall { name, arguments } in recorded.calls {
-            draft.begin(None, Content::Call(Call { id: String::new(), name, arguments: draft::arguments_text(&arguments) }));
+            draft.begin(
+                None,
+                Content::Call(Call { id: String::new(), name, arguments: draft::arguments_text(&arguments) }),
+            );
         }
         draft.unshown.drain(..).for_each(progress);
         Ok(draft)
@@ -65,8 +73,12 @@ impl Replay {
 pub fn recording_line(reply: &Reply) -> Result<String> {
     let record = |call: &Call| {
         let object = serde_json::from_str(&call.arguments).ok().filter(Value::is_object);
-        RecordedCall { name: call.name.clone(), arguments: object.unwrap_or_else(|| call.arguments.as_str().into()) }
+        RecordedCall {
+            name: call.name.clone(),
+            arguments: object.unwrap_or_else(|| call.arguments.as_str().into()),
+        }
     };
-    let recorded = Recorded { text: reply.text(), calls: reply.calls().map(record).collect(), cut_off: reply.cut_off };
+    let recorded =
+        Recorded { text: reply.text(), calls: reply.calls().map(record).collect(), cut_off: reply.cut_off };
     Ok(serde_json::to_string(&recorded)?)
 }

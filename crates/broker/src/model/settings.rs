@@ -95,7 +95,8 @@ impl Target {
 
 impl Catalog<'_> {
     pub(super) fn default_model(&self) -> Result<String> {
-        let has_key = |preset: &&Preset| preset.key_variable().is_some() || self.providers.contains_key(preset.name);
+        let has_key =
+            |preset: &&Preset| preset.key_variable().is_some() || self.providers.contains_key(preset.name);
         let mut usable = PRESETS.iter().filter(has_key);
         usable.find_map(|preset| Some(format!("{}/{}", preset.name, preset.default_model?))).ok_or_else(|| {
             problem(
@@ -111,13 +112,19 @@ impl Catalog<'_> {
 
     pub(super) fn target(&self, name: &str) -> Result<Target> {
         let Some((provider, model)) = name.split_once('/').filter(|(_, model)| !model.is_empty()) else {
-            return Err(problem(format!("{name:?} is not a model's name"), "write PROVIDER/MODEL, as in ollama/qwen3"));
+            return Err(problem(
+                format!("{name:?} is not a model's name"),
+                "write PROVIDER/MODEL, as in ollama/qwen3",
+            ));
         };
         let (configured, preset) = (self.providers.get(provider), presets::find(provider));
         if configured.is_none() && preset.is_none() {
-            let known = self.providers.keys().map(String::as_str).chain(PRESETS.iter().map(|preset| preset.name));
+            let known =
+                self.providers.keys().map(String::as_str).chain(PRESETS.iter().map(|preset| preset.name));
             let guess = nearest(provider, known).unwrap_or_default();
-            let hint = format!("did you mean `{guess}`? A provider of your own needs [providers.{provider}] in config.toml");
+            let hint = format!(
+                "did you mean `{guess}`? A provider of your own needs [providers.{provider}] in config.toml"
+            );
             return Err(problem(format!("there is no provider named `{provider}`"), hint));
         }
         let own = configured.cloned().unwrap_or_default();
@@ -127,16 +134,30 @@ impl Catalog<'_> {
         let api = match (own.api, preset.map(|preset| preset.api), &moved_url) {
             (Some(api), ..) => api,
             // Servers that stand in for OpenAI all speak its older API.
-            (None, Some(Api::OpenaiResponses), Some(url)) if provider == "openai" && !url.contains(".openai.") => Api::Openai,
+            (None, Some(Api::OpenaiResponses), Some(url))
+                if provider == "openai" && !url.contains(".openai.") =>
+            {
+                Api::Openai
+            }
             (None, Some(api), _) => api,
-            (None, None, _) => return Err(lacks("api", "set it to openai, openai-responses, anthropic or gemini")),
+            (None, None, _) => {
+                return Err(lacks("api", "set it to openai, openai-responses, anthropic or gemini"));
+            }
         };
         let url = match (moved_url, preset.map(Preset::usual_url)) {
             (Some(url), _) | (None, Some(Ok(url))) => url,
             (None, Some(Err(variable))) => {
-                return Err(problem(format!("the address of {provider} is not known"), format!("set {variable}")));
+                return Err(problem(
+                    format!("the address of {provider} is not known"),
+                    format!("set {variable}"),
+                ));
             }
-            (None, None) => return Err(lacks("base_url", "give the URL up to its version, as in http://127.0.0.1:8080/v1")),
+            (None, None) => {
+                return Err(lacks(
+                    "base_url",
+                    "give the URL up to its version, as in http://127.0.0.1:8080/v1",
+                ));
+            }
         };
         let (base_url, query) = split_url(url.trim(), provider)?;
 
@@ -146,20 +167,33 @@ impl Catalog<'_> {
             (Some(Sources(sources)), ..) => sources,
             (None, Some(variable), _) => vec![Source::Env(variable.into())],
             (None, None, Some(Preset { is_local: false, key_variables: [variable, ..], .. })) => {
-                let hint = format!("set {variable}, or give [providers.{provider}] an `api_key` in config.toml");
+                let hint =
+                    format!("set {variable}, or give [providers.{provider}] an `api_key` in config.toml");
                 return Err(problem(format!("there is no key for {provider}"), hint));
             }
             (None, None, _) => Vec::new(),
         };
         let settings = self.models.get(name).cloned().unwrap_or_default();
         let (name, provider, model) = (name.to_owned(), provider.to_owned(), model.to_owned());
-        Ok(Target { name, provider, model, preset, api, base_url, query, keys, stall_seconds: own.stall_seconds, settings })
+        Ok(Target {
+            name,
+            provider,
+            model,
+            preset,
+            api,
+            base_url,
+            query,
+            keys,
+            stall_seconds: own.stall_seconds,
+            settings,
+        })
     }
 }
 
 fn split_url(url: &str, provider: &str) -> Result<(String, Option<String>)> {
     let is_plain = |uri: &Uri| {
-        matches!(uri.scheme_str(), Some("http" | "https")) && uri.authority().is_some_and(|host| !host.as_str().contains('@'))
+        matches!(uri.scheme_str(), Some("http" | "https"))
+            && uri.authority().is_some_and(|host| !host.as_str().contains('@'))
     };
     if !url.parse().is_ok_and(|uri| is_plain(&uri)) {
         return Err(problem(
@@ -167,6 +201,7 @@ fn split_url(url: &str, provider: &str) -> Result<(String, Option<String>)> {
             "it starts with http:// or https://, has no user or password, and ends with the version, such as /v1",
         ));
     }
-    let (base, query) = url.split_once('?').map_or((url, None), |(base, query)| (base, Some(query.to_owned())));
+    let (base, query) =
+        url.split_once('?').map_or((url, None), |(base, query)| (base, Some(query.to_owned())));
     Ok((base.trim_end_matches('/').to_owned(), query))
 }

@@ -62,7 +62,12 @@ impl Transcript {
 
     pub(super) fn close_open_calls(&mut self) {
         for (call, result) in std::mem::take(&mut self.open) {
-            let interrupted = || ToolResult { call_id: call.id.clone(), text: INTERRUPTED.into(), image: None, failed: true };
+            let interrupted = || ToolResult {
+                call_id: call.id.clone(),
+                text: INTERRUPTED.into(),
+                image: None,
+                failed: true,
+            };
             let mut result = result.unwrap_or_else(interrupted);
             if result.text.trim().is_empty() {
                 result.text = "(empty)".into();

@@ -40,7 +40,8 @@ impl Dialect for Anthropic {
             "system": [{ "type": "text", "text": preamble.system, "cache_control": cache_marker() }],
         });
         let model = &target.model;
-        let is_adaptive = model.contains("claude") && !BUDGETED_MODELS.iter().any(|mark| model.contains(mark));
+        let is_adaptive =
+            model.contains("claude") && !BUDGETED_MODELS.iter().any(|mark| model.contains(mark));
         let adaptive = json!({ "type": "adaptive", "display": "summarized" });
         let mut options = Vec::new();
         match (target.settings.reasoning, is_adaptive) {
@@ -50,9 +51,12 @@ impl Dialect for Anthropic {
                 options.push(("thinking", "thinking"));
             }
             (Some(Reasoning::Off), _) => fields["thinking"] = json!({ "type": "disabled" }),
-            (Some(effort), true) => (fields["thinking"], fields["output_config"]) = (adaptive, json!({ "effort": effort })),
+            (Some(effort), true) => {
+                (fields["thinking"], fields["output_config"]) = (adaptive, json!({ "effort": effort }))
+            }
             (Some(effort), false) => {
-                fields["thinking"] = json!({ "type": "enabled", "budget_tokens": effort.budget().min(max_tokens * 3 / 4) });
+                fields["thinking"] =
+                    json!({ "type": "enabled", "budget_tokens": effort.budget().min(max_tokens * 3 / 4) });
             }
         }
         Envelope { fields, history: ("messages", Vec::new()), options }
@@ -69,7 +73,8 @@ impl Dialect for Anthropic {
             };
             json!({ "type": "tool_result", "tool_use_id": plain_id(&call.id), "content": content, "is_error": result.failed })
         });
-        let mut blocks: Vec<_> = results.chain(input.texts.iter().map(|text| json!({ "type": "text", "text": text }))).collect();
+        let mut blocks: Vec<_> =
+            results.chain(input.texts.iter().map(|text| json!({ "type": "text", "text": text }))).collect();
         if let Some(last) = blocks.last_mut().filter(|_| is_latest) {
             last["cache_control"] = cache_marker();
         }
@@ -81,11 +86,15 @@ impl Dialect for Anthropic {
             Content::Text { text } => Some(json!({ "type": "text", "text": text })),
             Content::Thinking { text } => match sealed(block, "redacted") {
                 Some(data) => Some(json!({ "type": "redacted_thinking", "data": data })),
-                None => Some(json!({ "type": "thinking", "thinking": text, "signature": sealed(block, "signature")? })),
+                None => Some(
+                    json!({ "type": "thinking", "thinking": text, "signature": sealed(block, "signature")? }),
+                ),
             },
             Content::Call(call) => {
                 let input = arguments_object(call).unwrap_or_else(|| json!({}));
-                Some(json!({ "type": "tool_use", "id": plain_id(&call.id), "name": call.name, "input": input }))
+                Some(
+                    json!({ "type": "tool_use", "id": plain_id(&call.id), "name": call.name, "input": input }),
+                )
             }
         };
         vec![json!({ "role": "assistant", "content": blocks.iter().filter_map(encode).collect::<Vec<_>>() })]
@@ -106,8 +115,12 @@ impl Dialect for Anthropic {
                 draft.stop = match nonempty(&event["delta"]["stop_reason"]) {
                     None => draft.stop,
                     Some("max_tokens") => Some(Stop::OutputLimit),
-                    Some(reason @ "model_context_window_exceeded") => return Err(Failure::new(Kind::TooLong, reason)),
-                    Some("refusal") => return Err(Failure::new(Kind::Refused, "the reply was stopped as a refusal")),
+                    Some(reason @ "model_context_window_exceeded") => {
+                        return Err(Failure::new(Kind::TooLong, reason));
+                    }
+                    Some("refusal") => {
+                        return Err(Failure::new(Kind::Refused, "the reply was stopped as a refusal"));
+                    }
                     Some(_) => Some(Stop::Finished),
                 };
             }
@@ -144,7 +157,8 @@ fn begin_block(index: Option<u64>, block: &Value, draft: &mut Draft) {
 }
 
 fn add_to_block(place: usize, piece: &Value, draft: &mut Draft) {
-    if let Some(text) = ["text", "thinking", "partial_json"].iter().find_map(|field| nonempty(&piece[field])) {
+    if let Some(text) = ["text", "thinking", "partial_json"].iter().find_map(|field| nonempty(&piece[field]))
+    {
         draft.append(place, text);
     }
     for (field, part) in [("signature", "signature"), ("data", "redacted")] {

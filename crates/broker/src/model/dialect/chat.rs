@@ -29,7 +29,8 @@ impl Dialect for Chat {
             "tools": tools.collect::<Vec<_>>(),
         });
         let is_openai = target.base_url.contains(".openai.");
-        fields[if is_openai { "max_completion_tokens" } else { "max_tokens" }] = json!(target.settings.max_output_tokens);
+        fields[if is_openai { "max_completion_tokens" } else { "max_tokens" }] =
+            json!(target.settings.max_output_tokens);
         if target.is_preset("openrouter") && target.model.contains("anthropic/") {
             fields["cache_control"] = json!({ "type": "ephemeral" });
         }
@@ -42,11 +43,15 @@ impl Dialect for Chat {
 
     fn encode_input(&self, input: &Input, _: bool) -> Vec<Value> {
         let results = input.results.iter();
-        let mut messages: Vec<_> =
-            results.clone().map(|(call, result)| json!({ "role": "tool", "tool_call_id": call.id, "content": result.text })).collect();
+        let mut messages: Vec<_> = results
+            .clone()
+            .map(|(call, result)| json!({ "role": "tool", "tool_call_id": call.id, "content": result.text }))
+            .collect();
         // Only a user's message can hold an image.
         let images = results.filter_map(|(_, result)| result.image.as_ref());
-        let images: Vec<_> = images.map(|image| json!({ "type": "image_url", "image_url": { "url": data_url(image) } })).collect();
+        let images: Vec<_> = images
+            .map(|image| json!({ "type": "image_url", "image_url": { "url": data_url(image) } }))
+            .collect();
         if !images.is_empty() {
             messages.push(json!({ "role": "user", "content": images }));
         }
@@ -56,16 +61,20 @@ impl Dialect for Chat {
 
     fn encode_reply(&self, blocks: &[Block], _: bool) -> Vec<Value> {
         let mut message = json!({ "role": "assistant", "content": null });
-        let join = |so_far: &mut Value, text: &str| *so_far = format!("{}{text}", so_far.as_str().unwrap_or_default()).into();
+        let join = |so_far: &mut Value, text: &str| {
+            *so_far = format!("{}{text}", so_far.as_str().unwrap_or_default()).into()
+        };
         let push = |so_far: &mut Value, items: &[Value]| *so_far = [list(so_far), items].concat().into();
         for block in blocks {
             match &block.content {
                 Content::Text { text } => join(&mut message["content"], text),
-                Content::Thinking { text } => match (sealed(block, "details"), sealed(block, "field").and_then(Value::as_str)) {
-                    (Some(details), _) => push(&mut message["reasoning_details"], list(details)),
-                    (None, Some(field)) => join(&mut message[field], text),
-                    (None, None) => {}
-                },
+                Content::Thinking { text } => {
+                    match (sealed(block, "details"), sealed(block, "field").and_then(Value::as_str)) {
+                        (Some(details), _) => push(&mut message["reasoning_details"], list(details)),
+                        (None, Some(field)) => join(&mut message[field], text),
+                        (None, None) => {}
+                    }
+                }
                 Content::Call(call) => {
                     let function = json!({ "name": call.name, "arguments": arguments_string(call) });
                     let mut encoded = json!({ "id": call.id, "type": "function", "function": function });
@@ -88,7 +97,9 @@ impl Dialect for Chat {
             draft.cost = event["usage"]["cost"].as_f64();
         }
         let (choice, delta) = (&event["choices"][0], &event["choices"][0]["delta"]);
-        if let Some((field, text)) = REASONING_FIELDS.iter().find_map(|field| Some((*field, nonempty(&delta[field])?))) {
+        if let Some((field, text)) =
+            REASONING_FIELDS.iter().find_map(|field| Some((*field, nonempty(&delta[field])?)))
+        {
             let place = draft.continue_or_begin(draft::thinking());
             draft.append(place, text);
             draft.seal(place)["field"] = field.into();
@@ -105,7 +116,9 @@ impl Dialect for Chat {
         match nonempty(&choice["finish_reason"]) {
             None => {}
             Some("length") => draft.stop = Some(Stop::OutputLimit),
-            Some("content_filter") => return Err(Failure::new(Kind::Refused, "a content filter stopped the reply")),
+            Some("content_filter") => {
+                return Err(Failure::new(Kind::Refused, "a content filter stopped the reply"));
+            }
             Some(reason @ ("error" | "network_error" | "insufficient_system_resource")) => {
                 return Err(Failure::new(Kind::Passing, format!("the reply ended with {reason}")));
             }
@@ -117,7 +130,8 @@ impl Dialect for Chat {
 
 /// Some servers give no index, some give every call index 0, and some give no id.
 fn add_to_call(piece: &Value, draft: &mut Draft) {
-    let (id, name, index) = (nonempty(&piece["id"]), nonempty(&piece["function"]["name"]), piece["index"].as_u64());
+    let (id, name, index) =
+        (nonempty(&piece["id"]), nonempty(&piece["function"]["name"]), piece["index"].as_u64());
     let call_at = |place: usize| match &draft.blocks[place].content {
         Content::Call(call) => Some((place, call)),
         _ => None,
@@ -131,7 +145,8 @@ fn add_to_call(piece: &Value, draft: &mut Draft) {
     let arguments = draft::arguments_text(&piece["function"]["arguments"]);
     let continued = candidate.filter(|(_, call)| {
         let is_whole = || serde_json::from_str::<Value>(&call.arguments).is_ok();
-        let starts_another = name.is_some() && (id.is_none() && index.is_none() || !arguments.trim().is_empty() && is_whole());
+        let starts_another =
+            name.is_some() && (id.is_none() && index.is_none() || !arguments.trim().is_empty() && is_whole());
         // Some servers give each fragment an id of its own; only a name opens a call.
         let has_other_id = id.is_some_and(|id| !call.id.is_empty() && id != call.id) && name.is_some();
         !starts_another && !has_other_id
@@ -157,13 +172,18 @@ fn add_to_call(piece: &Value, draft: &mut Draft) {
 fn add_detail(details: &mut Value, fragment: &Value) {
     let mut all = list(details).to_vec();
     let continues = |last: &&mut Value| {
-        last["type"] == fragment["type"] && last["index"] == fragment["index"] && fragment["type"] != "reasoning.encrypted"
+        last["type"] == fragment["type"]
+            && last["index"] == fragment["index"]
+            && fragment["type"] != "reasoning.encrypted"
     };
     match all.last_mut().filter(continues) {
         None => all.push(fragment.clone()),
         Some(last) => {
-            for (key, value) in fragment.as_object().into_iter().flatten().filter(|(_, value)| nonempty(value).is_some()) {
-                let earlier = last[key].as_str().filter(|_| key == "text" || key == "summary").unwrap_or_default();
+            for (key, value) in
+                fragment.as_object().into_iter().flatten().filter(|(_, value)| nonempty(value).is_some())
+            {
+                let earlier =
+                    last[key].as_str().filter(|_| key == "text" || key == "summary").unwrap_or_default();
                 last[key] = format!("{earlier}{}", value.as_str().unwrap_or_default()).into();
             }
         }

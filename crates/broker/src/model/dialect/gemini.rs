@@ -43,7 +43,8 @@ impl Dialect for Gemini {
             "systemInstruction": { "parts": [{ "text": preamble.system }] },
             "tools": [{ "functionDeclarations": preamble.tools }],
         });
-        let options = Vec::from_iter(target.settings.reasoning.is_none().then_some(("generationConfig", "thinking")));
+        let options =
+            Vec::from_iter(target.settings.reasoning.is_none().then_some(("generationConfig", "thinking")));
         Envelope { fields, history: ("contents", Vec::new()), options }
     }
 
@@ -53,11 +54,16 @@ impl Dialect for Gemini {
             json!({ "functionResponse": with_id(call, json!({ "name": call.name, "response": response })) })
         });
         let images = input.results.iter().filter_map(|(_, result)| result.image.as_ref());
-        let images = images.map(|image| json!({ "inlineData": { "mimeType": image.media_type, "data": image.base64 } }));
+        let images = images
+            .map(|image| json!({ "inlineData": { "mimeType": image.media_type, "data": image.base64 } }));
         let others = images.chain(input.texts.iter().map(|text| json!({ "text": text })));
         // The message that answers calls must hold exactly one part for each.
         let groups: [Vec<Value>; 2] = [results.collect(), others.collect()];
-        groups.into_iter().filter(|parts| !parts.is_empty()).map(|parts| json!({ "role": "user", "parts": parts })).collect()
+        groups
+            .into_iter()
+            .filter(|parts| !parts.is_empty())
+            .map(|parts| json!({ "role": "user", "parts": parts }))
+            .collect()
     }
 
     fn encode_reply(&self, blocks: &[Block], is_own: bool) -> Vec<Value> {
@@ -91,7 +97,8 @@ impl Dialect for Gemini {
         list(&candidate["content"]["parts"]).iter().for_each(|part| add_part(part, draft));
         let usage = &event["usageMetadata"];
         if usage["promptTokenCount"].is_u64() {
-            let (cache_read, reasoning) = (count(&usage["cachedContentTokenCount"]), count(&usage["thoughtsTokenCount"]));
+            let (cache_read, reasoning) =
+                (count(&usage["cachedContentTokenCount"]), count(&usage["thoughtsTokenCount"]));
             let input = count(&usage["promptTokenCount"]).saturating_sub(cache_read);
             let output = count(&usage["candidatesTokenCount"]).saturating_add(reasoning);
             draft.usage = Usage { input, cache_read, cache_write: 0, output, reasoning };
@@ -101,7 +108,8 @@ impl Dialect for Gemini {
             Some("STOP") => draft.stop = Some(Stop::Finished),
             Some("MAX_TOKENS") => draft.stop = Some(Stop::OutputLimit),
             Some(reason) => {
-                let is_filter = ["SAFETY", "BLOCKLIST", "PROHIBITED", "SPII"].iter().any(|word| reason.contains(word));
+                let is_filter =
+                    ["SAFETY", "BLOCKLIST", "PROHIBITED", "SPII"].iter().any(|word| reason.contains(word));
                 let kind = if is_filter { Kind::Refused } else { Kind::Passing };
                 return Err(Failure::new(kind, format!("the reply ended with {reason}")));
             }

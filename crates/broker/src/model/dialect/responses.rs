@@ -22,7 +22,8 @@ impl Dialect for Responses {
         let tools = preamble.tools.iter().map(|tool| {
             json!({ "type": "function", "name": tool.name, "description": tool.description, "parameters": tool.parameters, "strict": false })
         });
-        let mut options = vec![("include", "include"), ("include", "encrypted"), ("prompt_cache_key", "prompt_cache_key")];
+        let mut options =
+            vec![("include", "include"), ("include", "encrypted"), ("prompt_cache_key", "prompt_cache_key")];
         let reasoning = match target.settings.reasoning {
             Some(effort) => json!({ "effort": effort }),
             None => {
@@ -84,14 +85,18 @@ impl Dialect for Responses {
         let delta = || event["delta"].as_str().unwrap_or_default().to_owned();
         let response = &event["response"];
         let stop = match event["type"].as_str().unwrap_or_default() {
-            "response.output_text.delta" | "response.refusal.delta" => return Ok(draft.unshown.push(Progress::Text(delta()))),
+            "response.output_text.delta" | "response.refusal.delta" => {
+                return Ok(draft.unshown.push(Progress::Text(delta())));
+            }
             "response.reasoning_summary_text.delta" | "response.reasoning_text.delta" => {
                 return Ok(draft.unshown.push(Progress::Thinking(delta())));
             }
             "response.output_item.done" => return Ok(add_item(&event["item"], draft)),
             "response.completed" => Stop::Finished,
             "response.incomplete" => match response["incomplete_details"]["reason"].as_str() {
-                Some("content_filter") => return Err(Failure::new(Kind::Refused, "a content filter stopped the reply")),
+                Some("content_filter") => {
+                    return Err(Failure::new(Kind::Refused, "a content filter stopped the reply"));
+                }
                 _ => Stop::OutputLimit,
             },
             "response.failed" => return Err(Failure::from_event(response)),
@@ -123,7 +128,10 @@ fn message(role: &str, kind: &str, text: &str) -> Value {
 fn add_item(item: &Value, draft: &mut Draft) {
     let joined = |parts: &[&Value], separator: &str| {
         let parts = parts.iter().flat_map(|parts| list(parts));
-        parts.filter_map(|part| part["text"].as_str().or(part["refusal"].as_str())).collect::<Vec<_>>().join(separator)
+        parts
+            .filter_map(|part| part["text"].as_str().or(part["refusal"].as_str()))
+            .collect::<Vec<_>>()
+            .join(separator)
     };
     let (content, seal) = match item["type"].as_str() {
         Some("message") => {
@@ -132,7 +140,8 @@ fn add_item(item: &Value, draft: &mut Draft) {
         }
         Some("reasoning") => {
             // With only an id, the server would look for the item among those that it has stored.
-            let stands_alone = nonempty(&item["encrypted_content"]).is_some() || !list(&item["content"]).is_empty();
+            let stands_alone =
+                nonempty(&item["encrypted_content"]).is_some() || !list(&item["content"]).is_empty();
             let text = joined(&[&item["summary"], &item["content"]], "\n\n");
             (Content::Thinking { text }, stands_alone.then(|| json!({ "item": item })))
         }

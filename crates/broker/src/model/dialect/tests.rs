@@ -35,18 +35,32 @@ fn history(api: Api, model: &str, reply: &Reply) -> Vec<Value> {
     transcript.say("task".into());
     transcript.add_reply(reply.clone());
     if let Some(call) = reply.calls().next() {
-        transcript.add_result(ToolResult { call_id: call.id.clone(), text: "first".into(), image: None, failed: false }).unwrap();
+        transcript
+            .add_result(ToolResult {
+                call_id: call.id.clone(),
+                text: "first".into(),
+                image: None,
+                failed: false,
+            })
+            .unwrap();
     }
     transcript.close_open_calls();
     let target = target(api, model);
-    let body: Value = serde_json::from_slice(&Encoder::new(&target).body(&target, &transcript).unwrap()).unwrap();
-    let mut messages = ["messages", "input", "contents"].iter().flat_map(|field| list(&body[field]).to_vec()).collect::<Vec<_>>();
+    let body: Value =
+        serde_json::from_slice(&Encoder::new(&target).body(&target, &transcript).unwrap()).unwrap();
+    let mut messages = ["messages", "input", "contents"]
+        .iter()
+        .flat_map(|field| list(&body[field]).to_vec())
+        .collect::<Vec<_>>();
     messages.retain(|message| message["role"] != "system");
     messages
 }
 
 fn chat_calls(pieces: Value) -> Vec<(String, String)> {
-    let events: Vec<_> = list(&pieces).iter().map(|piece| json!({ "choices": [{ "delta": { "tool_calls": [piece] } }] })).collect();
+    let events: Vec<_> = list(&pieces)
+        .iter()
+        .map(|piece| json!({ "choices": [{ "delta": { "tool_calls": [piece] } }] }))
+        .collect();
     let (reply, _) = decode(Api::Openai, &events);
     let ids: std::collections::HashSet<_> = reply.calls().map(|call| &call.id).collect();
     assert_eq!(ids.len(), reply.calls().count());
@@ -55,15 +69,25 @@ fn chat_calls(pieces: Value) -> Vec<(String, String)> {
 
 #[test]
 fn two_calls_stay_two_however_a_server_marks_them() {
-    let piece = |index: Option<u8>, id: Option<&str>, name: Option<&str>, arguments: &str| {
-        json!({ "index": index, "id": id, "function": { "name": name, "arguments": arguments } })
-    };
+    let piece = |index: Option<u8>, id: Option<&str>, name: Option<&str>, arguments: &str| json!({ "index": index, "id": id, "function": { "name": name, "arguments": arguments } });
     let (a, b, x, y) = (Some("a"), Some("b"), Some("x"), Some("y"));
     let streams = [
         json!([piece(None, x, a, "{\"n\""), piece(None, None, None, ":1}"), piece(None, y, b, "{\"n\":2}")]),
-        json!([piece(None, None, a, "{\"n\":1}"), piece(None, None, b, "{\"n\""), piece(None, None, None, ":2}")]),
-        json!([piece(Some(0), x, a, "{\"n\":1}"), piece(Some(0), y, b, ""), piece(Some(0), None, None, "{\"n\":2}")]),
-        json!([piece(Some(0), x, a, "{\"n\""), piece(Some(1), y, b, "{\"n\":2}"), piece(Some(0), x, a, ":1}")]),
+        json!([
+            piece(None, None, a, "{\"n\":1}"),
+            piece(None, None, b, "{\"n\""),
+            piece(None, None, None, ":2}")
+        ]),
+        json!([
+            piece(Some(0), x, a, "{\"n\":1}"),
+            piece(Some(0), y, b, ""),
+            piece(Some(0), None, None, "{\"n\":2}")
+        ]),
+        json!([
+            piece(Some(0), x, a, "{\"n\""),
+            piece(Some(1), y, b, "{\"n\":2}"),
+            piece(Some(0), x, a, ":1}")
+        ]),
         json!([piece(None, x, a, "{\"n\":1}"), piece(None, x, b, "{\"n\":2}")]),
     ];
     for stream in streams {
@@ -83,7 +107,8 @@ fn interleaved(api: Api) -> (Vec<Value>, Vec<Value>) {
                 { "type": "tool_use", "id": "c2", "name": "read", "input": {} },
             ]);
             let start = |index: u8, block| json!({ "type": "content_block_start", "index": index, "content_block": block });
-            let delta = |index: u8, delta| json!({ "type": "content_block_delta", "index": index, "delta": delta });
+            let delta =
+                |index: u8, delta| json!({ "type": "content_block_delta", "index": index, "delta": delta });
             let events = vec![
                 start(0, json!({ "type": "thinking", "thinking": "", "signature": "" })),
                 delta(0, json!({ "thinking": "hm" })),
@@ -97,21 +122,32 @@ fn interleaved(api: Api) -> (Vec<Value>, Vec<Value>) {
             (events, vec![json!({ "role": "assistant", "content": blocks })])
         }
         Api::OpenaiResponses => {
-            let thought = |seal| json!({ "type": "reasoning", "id": "r", "summary": [], "encrypted_content": seal });
-            let call = |id| json!({ "type": "function_call", "call_id": id, "name": "read", "arguments": "{ }" });
+            let thought =
+                |seal| json!({ "type": "reasoning", "id": "r", "summary": [], "encrypted_content": seal });
+            let call =
+                |id| json!({ "type": "function_call", "call_id": id, "name": "read", "arguments": "{ }" });
             let items = vec![thought("SEAL1"), call("c1"), thought("SEAL2"), call("c2")];
-            (items.iter().map(|item| json!({ "type": "response.output_item.done", "item": item })).collect(), items)
+            (
+                items
+                    .iter()
+                    .map(|item| json!({ "type": "response.output_item.done", "item": item }))
+                    .collect(),
+                items,
+            )
         }
         Api::Gemini => {
-            let call = |seal| json!({ "functionCall": { "name": "read", "args": {} }, "thoughtSignature": seal });
+            let call =
+                |seal| json!({ "functionCall": { "name": "read", "args": {} }, "thoughtSignature": seal });
             let thought = json!({ "text": "hm", "thought": true });
             let parts = [thought.clone(), call("SEAL1"), thought, call("SEAL2")];
-            let events = parts.iter().map(|part| json!({ "candidates": [{ "content": { "parts": [part] } }] }));
+            let events =
+                parts.iter().map(|part| json!({ "candidates": [{ "content": { "parts": [part] } }] }));
             (events.collect(), vec![json!({ "role": "model", "parts": parts })])
         }
         Api::Openai => {
             let call = |id| json!({ "id": id, "type": "function", "function": { "name": "read", "arguments": "{}" }, "extra_content": "SEAL2" });
-            let detail = |text, signature| json!({ "type": "reasoning.text", "text": text, "signature": signature });
+            let detail =
+                |text, signature| json!({ "type": "reasoning.text", "text": text, "signature": signature });
             let deltas = [
                 json!({ "reasoning": "h", "reasoning_details": [detail("h", "")] }),
                 json!({ "reasoning": "m", "reasoning_details": [detail("m", "SEAL1")] }),
@@ -141,7 +177,10 @@ fn thinking_and_signatures_go_back_in_order_and_unchanged() {
 fn another_model_gets_the_calls_but_no_thinking_or_signature() {
     for (from, to) in APIS.into_iter().flat_map(|from| APIS.map(|to| (from, to))) {
         let sent = json!(history(to, "test/other", &decode(from, &interleaved(from).0).0)).to_string();
-        assert!(!sent.contains("SEAL") && !sent.contains("\"hm\"") && sent.contains("read"), "{from:?} to {to:?}: {sent}");
+        assert!(
+            !sent.contains("SEAL") && !sent.contains("\"hm\"") && sent.contains("read"),
+            "{from:?} to {to:?}: {sent}"
+        );
     }
 }
 
@@ -158,9 +197,11 @@ fn a_call_that_lost_its_result_is_reported_as_interrupted() {
 fn blank_text_and_broken_arguments_are_never_sent_back() {
     let block = |content| Block { content, seal: None };
     let blank = block(Content::Text { text: " \n".into() });
-    let broken = block(Content::Call(Call { id: "c".into(), name: "read".into(), arguments: "{\"pa".into() }));
+    let broken =
+        block(Content::Call(Call { id: "c".into(), name: "read".into(), arguments: "{\"pa".into() }));
     for api in APIS {
-        let reply = |blocks: &[Block]| Reply { model: "test/coder".into(), blocks: blocks.to_vec(), cut_off: false };
+        let reply =
+            |blocks: &[Block]| Reply { model: "test/coder".into(), blocks: blocks.to_vec(), cut_off: false };
         assert_eq!(history(api, "test/coder", &reply(std::slice::from_ref(&blank))).len(), 1, "{api:?}");
         let sent = json!(history(api, "test/coder", &reply(&[blank.clone(), broken.clone()]))).to_string();
         assert!(!sent.contains(" \\n") && !sent.contains("\\\"pa") && sent.contains("{}"), "{api:?}: {sent}");
@@ -187,6 +228,10 @@ fn cached_and_reasoning_tokens_are_counted_once() {
         } })],
     ];
     for (api, events) in APIS.into_iter().zip(events) {
-        assert_eq!(decode(api, &events).1, Usage { input: 40, cache_read: 60, cache_write: 0, output: 30, reasoning: 20 }, "{api:?}");
+        assert_eq!(
+            decode(api, &events).1,
+            Usage { input: 40, cache_read: 60, cache_write: 0, output: 30, reasoning: 20 },
+            "{api:?}"
+        );
     }
 }

@@ -1,0 +1,154 @@
+//! The command line.
+
+use std::ffi::OsString;
+use std::num::NonZeroU32;
+use std::path::PathBuf;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{Args, Parser, Subcommand, ValueHint};
+use sandbox::Backend;
+
+use crate::config::Dollars;
+use crate::mount::NamedMount;
+
+/// Room for an AI agent to work, where the worst that it can do is spoil its own sandbox.
+#[derive(Debug, Parser)]
+#[command(version, after_help = "Start with: steading run \"fix the failing test\"")]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    /// Write JSON Lines to standard output
+    #[arg(long, global = true, display_order = 100)]
+    pub json: bool,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// Have the built-in agent do one task, on a private copy of this project
+    Run(Run),
+    /// Run any program in a sandbox, on a private copy of this project
+    Exec(Exec),
+    /// Show a session's changes as a git patch
+    Diff(Diff),
+    /// Bring a session's changes and commits to the real folder
+    Apply(Apply),
+    /// Show what happened in a session
+    Log(Log),
+    /// List sessions
+    Ls(Ls),
+    /// Remove a session's files; its log stays
+    Rm(Rm),
+    /// Check that everything works, and say how to fix what does not
+    Doctor(Doctor),
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Debug, Args)]
+pub struct Run {
+    /// What to do, or - to read it from standard input
+    pub task: String,
+    /// The model, or replay/FILE to play a recording
+    #[arg(long, value_name = "PROVIDER/MODEL")]
+    pub model: Option<String>,
+    /// Stop after this many replies of the model [default: 1000]
+    #[arg(long, value_name = "N")]
+    pub max_steps: Option<NonZeroU32>,
+    /// Stop once this much is spent [default: 20]
+    #[arg(long, value_name = "DOLLARS")]
+    pub max_cost: Option<Dollars>,
+    /// Stop after this long [default: 240]
+    #[arg(long, value_name = "N")]
+    pub max_minutes: Option<NonZeroU32>,
+    #[command(flatten)]
+    pub sandbox: SandboxFlags,
+}
+
+#[derive(Debug, Args)]
+pub struct Exec {
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
+    pub command: Vec<OsString>,
+    #[command(flatten)]
+    pub sandbox: SandboxFlags,
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Sandbox")]
+pub struct SandboxFlags {
+    /// The back end; `host` isolates nothing [default: bwrap]
+    #[arg(long = "sandbox", value_name = "BACKEND", value_parser = backend())]
+    pub backend: Option<Backend>,
+    /// Work on the real folder, not on a copy
+    #[arg(long)]
+    pub in_place: bool,
+    /// Also show this host path inside, read-only unless `:rw` follows
+    #[arg(long = "mount", value_name = "PATH[:INSIDE][:rw]")]
+    pub mounts: Vec<NamedMount>,
+    /// Let in a file or folder that would be withheld as a secret
+    #[arg(long, value_name = "PATH")]
+    pub include: Vec<PathBuf>,
+}
+
+#[derive(Debug, Args)]
+pub struct Diff {
+    /// A session's id, or the start of it [default: the latest here with unapplied changes]
+    pub session: Option<String>,
+    /// Only list the files
+    #[arg(long)]
+    pub stat: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct Apply {
+    /// A session's id, or the start of it [default: the latest here with unapplied changes]
+    pub session: Option<String>,
+    /// Take an apply back [default: the latest here]
+    #[arg(long)]
+    pub undo: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct Log {
+    /// A session's id, or the start of it [default: the latest here]
+    pub session: Option<String>,
+    /// Keep printing until the session ends
+    #[arg(long, short)]
+    pub follow: bool,
+    /// Print the model's replies as a recording, for `--model replay/FILE`
+    #[arg(long, conflicts_with = "follow")]
+    pub replay: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct Ls {
+    /// Every session, not only the recent ones and those with unapplied changes
+    #[arg(long, short)]
+    pub all: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct Rm {
+    /// Sessions' ids, or the starts of them
+    #[arg(required = true, value_name = "SESSION")]
+    pub sessions: Vec<String>,
+    /// Do not ask, even where unapplied changes or output files would be lost
+    #[arg(long, short)]
+    pub force: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct Doctor {
+    /// Also save the work of sessions that crashed, and show what needs root
+    #[arg(long)]
+    pub fix: bool,
+    /// Only print the AppArmor profile that this executable needs on Ubuntu
+    #[arg(long, conflicts_with = "fix")]
+    pub apparmor_profile: bool,
+}
+
+fn backend() -> impl TypedValueParser<Value = Backend> {
+    let named =
+        |name: String| Backend::ALL.into_iter().find(|backend| backend.name() == name).unwrap_or_default();
+    PossibleValuesParser::new(Backend::ALL.map(Backend::name)).map(named)
+}

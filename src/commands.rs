@@ -1,0 +1,37 @@
+//! One module a command. Each returns its exit status.
+
+pub mod apply;
+mod diff;
+mod doctor;
+mod exec;
+mod log;
+mod ls;
+mod rm;
+mod run;
+
+use anyhow::Result;
+use clap::CommandFactory;
+
+use crate::cli::{Cli, Command};
+use crate::ending::status;
+use crate::home::Home;
+use crate::screen;
+
+pub async fn run(Cli { command, json }: Cli) -> Result<u8> {
+    match command {
+        Command::Run(flags) => return run::run(&Home::open()?, flags, json).await,
+        Command::Exec(flags) => return exec::run(&Home::open()?, flags, json).await,
+        Command::Doctor(flags) => return doctor::run(&Home::open()?, flags, json).await,
+        Command::Rm(flags) => return rm::run(&Home::open()?, flags, json).await,
+        Command::Diff(flags) => diff::run(&Home::open()?, flags, json).await?,
+        Command::Apply(flags) => apply::run(&Home::open()?, flags, json).await?,
+        Command::Log(flags) => log::run(&Home::open()?, flags, json).await?,
+        Command::Ls(flags) => ls::run(&Home::open()?, flags, json)?,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "steading", &mut script);
+            screen::write_result(&script)?;
+        }
+    }
+    Ok(status::DONE)
+}

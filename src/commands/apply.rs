@@ -1,0 +1,181 @@
+//! `steading apply`
+
+use std::cmp::Reverse;
+
+use anyhow::{Context, Result};
+use diagnostic::{Advise, Hint, problem};
+use serde_json::json;
+use store::{Event, Filter, Store, Work};
+use workspace::{Applied, Checkpoint, Conflicts, Hazard, Storage};
+
+use super::diff::{describe, verb};
+use crate::cli::Apply;
+use crate::home::Home;
+use crate::screen::transcript::changed;
+use crate::screen::{CYAN, DIM, GREEN, PLAIN, Page};
+use crate::session::{Lookup, Session, is_running};
+use crate::signals::{STOPPING, Signals};
+
+/// Older applies give up their means of undoing, so that they do not pile up.
+const UNDOABLE_APPLIES: usize = 20;
+const FILES_LISTED: usize = 100;
+
+pub async fn run(home: &Home, flags: Apply, json: bool) -> Result<()> {
+    let store = home.store()?;
+    if flags.undo {
+        return undo(home, &store, flags.session.as_deref(), json);
+    }
+    let Some(mut session) = unapplied(home, &store, flags.session.as_deref()).await? else { return Ok(()) };
+    let id = session.id().to_owned();
+    if session.summary.work == Work::Applied {
+        return Page::progress().line(PLAIN, &format!("Session {id} is applied already.")).show();
+    }
+    // From here Ctrl-C is held off: the change is short, and must not stop halfway.
+    let _signals = Signals::catch(STOPPING)?;
+    let checkpoint = checkpoint_of(&session)?;
+    let applied = land(&mut session, &checkpoint)?;
+    list(&id, &applied, json)?;
+    let summary = changed(applied.changes.len(), applied.commits.len(), true);
+    Page::progress()
+        .line(DIM, &format!("Applied session {id}: {summary}. `steading apply --undo` takes it back."))
+        .show()
+}
+
+/// Applies the checkpoint, says what deserves attention, and frees the workspace.
+pub fn land(session: &mut Session<'_>, checkpoint: &Checkpoint) -> Result<Applied> {
+    let id = session.id().to_owned();
+    let applied = session.storage.apply(checkpoint, &id).map_err(|error| {
+        let remedy = format!("set your own changes to those files aside and apply again, or merge by hand from `steading diff {id}`");
+        let error = error.context(format!("could not apply session {id}; your files are as they were"));
+        if error.is::<Conflicts>() { error.context(Hint(remedy)) } else { error }
+    })?;
+    session.record(Event::Applied { files: applied.changes.len(), commits: applied.commits.len() })?;
+    session.store.sync()?;
+
+    let mut page = session.screen.fresh_line();
+    for note in &applied.notes {
+        page.labelled(CYAN.bold(), "note:", note);
+    }
+    for path in &applied.skipped {
+        page.warning(&format!(
+            "{path} stays as it is, because it is withheld or ignored; `steading diff {id}` has the session's"
+        ));
+    }
+    warn_of(&applied.hazards, &mut page).show()?;
+    session.storage.remove_workspace()?;
+    let applies = applies(
+        session.home,
+        session.store.sessions(&Filter { work: Some(Work::Applied), ..Filter::default() })?,
+    );
+    applies.iter().skip(UNDOABLE_APPLIES).try_for_each(|(_, storage)| storage.remove_changes())?;
+    Ok(applied)
+}
+
+fn undo(home: &Home, store: &Store, name: Option<&str>, json: bool) -> Result<()> {
+    let lookup = Lookup { home, store };
+    let candidates = name.map_or_else(|| lookup.here(), |name| Ok(vec![lookup.named(name)?]))?;
+    let none = || {
+        problem(
+            "there is no apply to undo",
+            format!("the latest {UNDOABLE_APPLIES} can be undone; `steading ls` shows what is applied"),
+        )
+    };
+    let (id, _) = applies(home, candidates).into_iter().next().ok_or_else(none)?;
+    let mut session = Session::claim(home, store, &id)?;
+    let _signals = Signals::catch(STOPPING)?;
+    let undone = (session.storage.undo(&checkpoint_of(&session)?, &id))
+        .with_context(|| format!("could not undo session {id}; your files are as they were"))
+        .hint(format!("take back your later changes first, or revert by hand from `steading diff {id}`"))?;
+    session.record(Event::Undone)?;
+    store.sync()?;
+    list(&id, &undone, json)?;
+    Page::progress()
+        .line(DIM, &format!("Took back session {id}. `steading apply {id}` applies it again."))
+        .show()
+}
+
+/// Those of `sessions` that can be undone, the latest apply first.
+fn applies(home: &Home, sessions: Vec<store::Session>) -> Vec<(String, Storage)> {
+    let applied = sessions.into_iter().filter(|session| session.work == Work::Applied);
+    let mut applies: Vec<_> =
+        applied.map(|session| (session.id.clone(), Storage::new(home.session_folder(&session.id)))).collect();
+    applies.retain(|(_, storage)| storage.applied_at().is_some());
+    applies.sort_by_cached_key(|(_, storage)| Reverse(storage.applied_at()));
+    applies
+}
+
+/// The named session if it has changes, or else the latest here whose changes wait. Says so if there is none.
+pub async fn unapplied<'a>(
+    home: &'a Home,
+    store: &'a Store,
+    name: Option<&str>,
+) -> Result<Option<Session<'a>>> {
+    let lookup = Lookup { home, store };
+    let mut page = Page::progress();
+    if let Some(name) = name {
+        let mut session = Session::claim(home, store, &lookup.named(name)?.id)?;
+        session.settle().await?;
+        if session.summary.work != Work::Unchanged {
+            return Ok(Some(session));
+        }
+        return page.line(PLAIN, &format!("Session {} changed nothing.", session.id())).show().map(|()| None);
+    }
+    for candidate in
+        lookup.here()?.iter().filter(|session| matches!(session.work, Work::Unknown | Work::Unapplied))
+    {
+        if is_running(home, candidate) {
+            page.labelled(CYAN.bold(), "note:", &format!("session {} is still running", candidate.id))
+                .show()?;
+            continue;
+        }
+        let mut session = Session::claim(home, store, &candidate.id)?;
+        session.settle().await?;
+        if session.summary.work == Work::Unapplied {
+            return Ok(Some(session));
+        }
+    }
+    page.line(PLAIN, "There are no unapplied changes for this folder.").show().map(|()| None)
+}
+
+pub fn checkpoint_of(session: &Session<'_>) -> Result<Checkpoint> {
+    let id = session.id();
+    let gone = || {
+        problem(
+            format!("the changes of session {id} are no longer kept"),
+            format!("`steading log {id}` shows what it did"),
+        )
+    };
+    session.storage.checkpoint()?.ok_or_else(gone)
+}
+
+pub fn warn_of<'a>(hazards: &[Hazard], page: &'a mut Page) -> &'a mut Page {
+    for Hazard { path, reason } in hazards {
+        page.warning(&format!("review {path}: {reason}"));
+    }
+    page
+}
+
+fn list(id: &str, applied: &Applied, json: bool) -> Result<()> {
+    let mut page = Page::result();
+    if json {
+        let files: Vec<_> = applied.changes.iter().map(describe).collect();
+        let skipped: Vec<_> = applied.skipped.iter().map(ToString::to_string).collect();
+        let review = applied
+            .hazards
+            .iter()
+            .map(|Hazard { path, reason }| json!({ "path": path.to_string(), "reason": reason }));
+        let review: Vec<_> = review.collect();
+        return page.json(&json!({ "session": id, "files": files, "commits": applied.commits, "skipped": skipped, "review": review }))?.show();
+    }
+    for change in applied.changes.iter().take(FILES_LISTED) {
+        let verb = if applied.combined.contains(&change.path) { "merged" } else { verb(change) };
+        page.labelled(GREEN, &format!("{verb:>7}"), &change.path.to_string());
+    }
+    if applied.changes.len() > FILES_LISTED {
+        page.line(DIM, &format!("        and {} more", applied.changes.len() - FILES_LISTED));
+    }
+    for commit in &applied.commits {
+        page.labelled(GREEN, " commit", commit);
+    }
+    page.show()
+}

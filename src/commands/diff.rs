@@ -1,0 +1,73 @@
+//! `steading diff`
+
+use std::io::{self, IsTerminal};
+
+use anyhow::Result;
+use serde_json::json;
+use workspace::{Change, PatchStyle};
+
+use super::apply::{checkpoint_of, unapplied, warn_of};
+use crate::cli::Diff;
+use crate::home::Home;
+use crate::screen::{self, BOLD, CYAN, GREEN, PLAIN, Page, RED};
+
+pub async fn run(home: &Home, flags: Diff, json: bool) -> Result<()> {
+    let store = home.store()?;
+    let Some(session) = unapplied(home, &store, flags.session.as_deref()).await? else { return Ok(()) };
+    let checkpoint = checkpoint_of(&session)?;
+    let for_person = io::stdout().is_terminal() && !json;
+    let style = match (flags.stat, for_person) {
+        (true, _) => PatchStyle::Summary,
+        (false, true) => PatchStyle::Readable,
+        (false, false) => PatchStyle::Complete,
+    };
+    let patch = session.storage.patch(&checkpoint, style)?;
+    let commits: Vec<_> =
+        checkpoint.commits.iter().flat_map(|commits| commits.subjects.iter().rev()).collect();
+    if json {
+        let (files, patch) =
+            (checkpoint.changes.iter().map(describe).collect::<Vec<_>>(), String::from_utf8_lossy(&patch));
+        Page::result()
+            .json(&json!({ "session": session.id(), "files": files, "commits": commits, "patch": patch }))?
+            .show()?;
+    } else if for_person {
+        colour(&String::from_utf8_lossy(&patch)).show()?;
+    } else {
+        screen::write_result(&patch)?;
+    }
+
+    let mut page = Page::progress();
+    for commit in commits {
+        page.labelled(CYAN.bold(), "commit", commit);
+    }
+    warn_of(&session.storage.hazards(&checkpoint), &mut page).show()
+}
+
+pub fn describe(change: &Change) -> serde_json::Value {
+    json!({ "path": change.path.to_string(), "change": verb(change) })
+}
+
+pub fn verb(change: &Change) -> &'static str {
+    match (&change.before, &change.after) {
+        (None, _) => "added",
+        (_, None) => "deleted",
+        _ => "changed",
+    }
+}
+
+fn colour(patch: &str) -> Page {
+    let mut page = Page::result();
+    let mut in_hunk = false;
+    for line in patch.lines() {
+        in_hunk = line.starts_with("@@") || in_hunk && !line.starts_with("diff ");
+        let style = match line.chars().next() {
+            Some('@') => CYAN,
+            Some('+') if in_hunk => GREEN,
+            Some('-') if in_hunk => RED,
+            Some(' ' | '\\') => PLAIN,
+            _ => BOLD,
+        };
+        page.line(style, line);
+    }
+    page
+}

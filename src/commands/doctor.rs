@@ -1,0 +1,186 @@
+//! `steading doctor`: each check does the real thing.
+
+use std::time::Instant;
+
+use anyhow::{Context, Result, bail, ensure};
+use diagnostic::{Advise, Report, problem};
+use sandbox::{Access, Backend, Mount, NoOverlays, Sandbox};
+use serde_json::json;
+use store::{Filter, Work};
+use tokio::io::AsyncWriteExt;
+use wire::Open;
+use wire::frame::{self, Frame};
+use wire::process::{Command, Exit, Id};
+use workspace::{Storage, remove_tree};
+
+use crate::cli::Doctor;
+use crate::config::Config;
+use crate::ending::status;
+use crate::home::Home;
+use crate::screen::text::counted;
+use crate::screen::{self, GREEN, PLAIN, Page, RED, YELLOW};
+use crate::session::{Session, is_running};
+
+/// Prints what is wrong, if anything is. It uses nothing but the shell.
+const PROBE: &str = r#"
+    while read -r name value; do
+        case "$name$value" in Seccomp:[01] | NoNewPrivs:0 | CapEff:*[1-9a-f]*) echo "$name $value" ;; esac
+    done < /proc/self/status
+    echo written > /probe/file || echo "it cannot write"
+"#;
+
+struct Checks {
+    json: bool,
+    has_failed: bool,
+}
+
+#[derive(PartialEq)]
+enum Need {
+    Required,
+    Optional,
+}
+
+pub async fn run(home: &Home, flags: Doctor, json: bool) -> Result<u8> {
+    let profile = sandbox::apparmor_profile(&std::env::current_exe()?);
+    if flags.apparmor_profile {
+        return screen::write_result(profile.as_bytes()).map(|()| status::DONE);
+    }
+    let mut checks = Checks { json, has_failed: false };
+    let file = home.config_file();
+    let (config, found) = match Config::load(&file) {
+        Ok(config) if file.exists() => (config, Ok(file.display().to_string())),
+        Ok(config) => (config, Ok(format!("the defaults; there is no {}", file.display()))),
+        Err(error) => (Config::default(), Err(error)),
+    };
+    checks.report("config", Need::Required, found)?;
+    checks.report("git", Need::Required, version("git"))?;
+
+    let mut started = probe(home, &config, true).await;
+    let mut overlays =
+        started.is_ok().then(|| Ok("large ignored folders and caches are copy-on-write".to_owned()));
+    if started.as_ref().is_err_and(|error| error.is::<NoOverlays>()) {
+        let error = std::mem::replace(&mut started, probe(home, &config, false).await).err();
+        let cause = error.map(|error| Report::of(&error).causes.join(": ")).unwrap_or_default();
+        overlays =
+            Some(Err(problem(format!("{cause}, so large ignored folders are copied"), overlay_remedy(home))));
+    }
+    let needs_profile = sandbox::apparmor_restricts()
+        && (started.is_err() || overlays.as_ref().is_some_and(Result::is_err))
+        || started
+            .as_ref()
+            .is_err_and(|error| Report::of(error).hint.is_some_and(|hint| hint.contains("AppArmor")));
+    checks.report("sandbox", Need::Required, started)?;
+    overlays.map_or(Ok(()), |overlays| checks.report("overlays", Need::Optional, overlays))?;
+    let model = config
+        .model(None, &home.settings)
+        .map(|model| format!("{} (set up; no request was made)", model.name()));
+    checks.report("model", if config.model.is_some() { Need::Required } else { Need::Optional }, model)?;
+    checks.report("sessions", Need::Optional, sessions(home, flags.fix).await)?;
+
+    if flags.fix && needs_profile {
+        let commands = "steading doctor --apparmor-profile | sudo tee /etc/apparmor.d/steading\n\
+                        sudo apparmor_parser --replace /etc/apparmor.d/steading";
+        let advice =
+            format!("\nAppArmor needs this profile:\n\n{profile}\nOnly root can install it:\n\n{commands}");
+        Page::progress().line(PLAIN, &advice).show()?;
+    }
+    Ok(if checks.has_failed { status::FAILED } else { status::DONE })
+}
+
+impl Checks {
+    fn report(&mut self, name: &str, need: Need, result: Result<String>) -> Result<()> {
+        let (style, verdict) = match (&result, need) {
+            (Ok(_), _) => (GREEN, "ok"),
+            (Err(_), Need::Optional) => (YELLOW, "warn"),
+            (Err(_), Need::Required) => (RED, "fail"),
+        };
+        self.has_failed |= verdict == "fail";
+        let (mut page, label) = (Page::result(), format!("{verdict:<4} {name:<8}"));
+        match (result, self.json) {
+            (Ok(detail), true) => page.json(&json!({ "check": name, "status": verdict, "detail": detail }))?,
+            (Ok(detail), false) => page.labelled(style, &label, &detail),
+            (Err(error), true) => {
+                let report = Report::of(&error);
+                page.json(&json!({ "check": name, "status": verdict, "detail": report.summary(), "hint": report.hint }))?
+            }
+            (Err(error), false) => screen::explain(page.labelled(style, &label, &Report::of(&error).what), &error),
+        }
+        .show()
+    }
+}
+
+fn version(program: &str) -> Result<String> {
+    let output = std::process::Command::new(program).arg("--version").output();
+    let output =
+        output.with_context(|| format!("could not run {program}")).hint(sandbox::install_hint(program))?;
+    Ok(String::from_utf8_lossy(output.stdout.trim_ascii()).into_owned())
+}
+
+fn overlay_remedy(home: &Home) -> String {
+    if sandbox::apparmor_restricts() {
+        return "AppArmor restricts user namespaces on this system; `steading doctor --fix` shows the profile to install".into();
+    }
+    format!(
+        "overlays need Linux 5.11, and {} on a local file system such as ext4; STEADING_HOME moves it",
+        home.data.display()
+    )
+}
+
+/// Starts a sandbox as a session would, and has it look at itself.
+async fn probe(home: &Home, config: &Config, overlays: bool) -> Result<String> {
+    let began = Instant::now();
+    let folder = tempfile::Builder::new().prefix("doctor-").tempdir_in(home.session_folder(""))?.keep();
+    let probing = async {
+        let source = folder.join("probe");
+        fs_err::create_dir(&source)?;
+        let mut spec =
+            home.bare_sandbox(Backend::Bwrap, &Storage::new(folder.clone()), config.sandbox.confinement())?;
+        spec.mounts = vec![Mount::new(
+            &source,
+            "/probe",
+            if overlays { Access::CopyOnWrite } else { Access::Writable },
+        )];
+        spec.overlays = overlays;
+        let sandbox = spec.launch()?.connect().await?;
+        let complaints = tokio::time::timeout(wire::limits::ACK_TIMEOUT, output_of(&sandbox, PROBE)).await;
+        sandbox.stop().await;
+        let complaints = complaints.context("the sandbox stopped answering")??;
+        ensure!(complaints.is_empty(), "the sandbox is not as it should be: {complaints}");
+        ensure!(source.join("file").exists() != overlays, "a write in the sandbox went to the wrong place");
+        Ok(format!("{} ran a confined command in {} ms", version("bwrap")?, began.elapsed().as_millis()))
+    };
+    let probed = probing.await;
+    remove_tree(&folder).and(probed)
+}
+
+async fn output_of(sandbox: &Sandbox, script: &str) -> Result<String> {
+    let arguments = ["/bin/sh", "-c", script].map(Into::into).into();
+    let mut stream = sandbox.open(&Open::Exec(Command { id: Id(0), arguments, terminal: None })).await?;
+    stream.shutdown().await?;
+    let mut output = String::new();
+    loop {
+        match frame::receive_frame(&mut stream).await?.context("the link closed")? {
+            Frame::Data(_, bytes) => output += &String::from_utf8_lossy(&bytes),
+            Frame::Message(Exit::Code(0)) => return Ok(output),
+            Frame::Message(exit) => bail!("the shell ended with {}: {output}", exit.status()),
+        }
+    }
+}
+
+async fn sessions(home: &Home, fix: bool) -> Result<String> {
+    let store = home.store()?;
+    let having = |work| store.sessions(&Filter { work: Some(work), ..Filter::default() });
+    let mut crashed = having(Work::Unknown)?;
+    crashed.retain(|session| !is_running(home, session));
+    if !crashed.is_empty() && !fix {
+        let what = format!("{} ended without saving changes", counted(crashed.len(), "session"));
+        return Err(problem(
+            what,
+            "`steading doctor --fix` saves them, and frees the workspaces that have none",
+        ));
+    }
+    for session in crashed {
+        Session::claim(home, &store, &session.id)?.settle().await?;
+    }
+    Ok(format!("{} with unapplied changes, in {}", having(Work::Unapplied)?.len(), home.data.display()))
+}

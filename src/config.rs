@@ -1,0 +1,224 @@
+//! The one config file.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::num::{NonZeroU32, NonZeroU64};
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use anyhow::{Context, Result, anyhow};
+use broker::model::{Catalog, Model, ModelSettings, ProviderSettings};
+use broker::{Upstream, UpstreamSettings};
+use diagnostic::{Advise, nearest};
+use sandbox::Backend;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use wire::Confinement;
+use wire::conversation::Tools;
+
+use crate::mount::NamedMount;
+
+const DEFAULT_PROCESSES: u64 = 4096;
+const LEAST_MEMORY: u64 = 16 << 20;
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub model: Option<String>,
+    pub providers: BTreeMap<String, ProviderSettings>,
+    pub models: BTreeMap<String, ModelSettings>,
+    pub limits: Limits,
+    pub tools: Tools,
+    pub sandbox: Sandbox,
+    pub workspace: Workspace,
+    pub network: Network,
+}
+
+/// When a run of the agent is stopped.
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    pub steps: NonZeroU32,
+    pub cost: Dollars,
+    pub minutes: NonZeroU32,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        let count = |count| NonZeroU32::new(count).unwrap_or(NonZeroU32::MIN);
+        Self { steps: count(1000), cost: Dollars(20.0), minutes: count(240) }
+    }
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Sandbox {
+    pub backend: Backend,
+    pub mounts: Vec<NamedMount>,
+    memory: Option<Size>,
+    processes: Option<NonZeroU64>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Workspace {
+    /// From a project's root.
+    pub include: Vec<PathBuf>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Network {
+    extra_ca: Option<PathBuf>,
+    hosts: BTreeMap<String, IpAddr>,
+}
+
+impl Config {
+    /// A missing file means the defaults.
+    pub fn load(file: &Path) -> Result<Self> {
+        match std::fs::read_to_string(file) {
+            Ok(text) => parse(&text, file),
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound && !file.is_symlink() => {
+                Ok(Self::default())
+            }
+            Err(error) => Err(error)
+                .with_context(|| format!("could not read {}", file.display()))
+                .hint("it must be a file that you can read, saved as UTF-8"),
+        }
+    }
+
+    /// `base` is the config file's folder.
+    pub fn model(&self, name: Option<&str>, base: &Path) -> Result<Model> {
+        let extra_ca = self.network.extra_ca.as_ref().map(|file| broker::configured_path(file, base));
+        let upstream = Upstream::new(UpstreamSettings { extra_ca, hosts: self.network.hosts.clone() })?;
+        let catalog = Catalog { providers: &self.providers, models: &self.models, base };
+        Model::open(name.or(self.model.as_deref()), &catalog, upstream)
+    }
+}
+
+impl Sandbox {
+    pub fn confinement(&self) -> Confinement {
+        let machine = || {
+            let info = rustix::system::sysinfo();
+            info.totalram * u64::from(info.mem_unit)
+        };
+        Confinement {
+            memory_bytes: self.memory.map_or_else(|| machine() / 4 * 3, |Size(bytes)| bytes),
+            processes: self.processes.map_or(DEFAULT_PROCESSES, Into::into),
+        }
+    }
+}
+
+/// Never quotes the line: it may hold a secret that was put there by mistake.
+fn parse<T: DeserializeOwned>(text: &str, file: &Path) -> Result<T> {
+    let error = match toml::from_str(text) {
+        Ok(parsed) => return Ok(parsed),
+        Err(error) => error,
+    };
+    let line =
+        text.bytes().take(error.span().map_or(0, |span| span.start)).filter(|&b| b == b'\n').count() + 1;
+    let message = error.message();
+    // Serde lists the offending name, then the known ones, each in backticks.
+    let mut names = message.split('`').skip(1).step_by(2);
+    let unknown = [("unknown field", "key"), ("unknown variant", "value")]
+        .into_iter()
+        .find(|(start, _)| message.starts_with(start));
+    let (cause, hint) = match (unknown, names.next()) {
+        (Some((_, kind)), Some(typed)) => {
+            let known: Vec<_> = names.collect();
+            let guess = nearest(typed, known.iter().copied()).unwrap_or_default();
+            (
+                format!("unknown {kind} `{typed}`"),
+                format!("did you mean `{guess}`? Known here: {}", known.join(", ")),
+            )
+        }
+        _ => (message.to_owned(), "docs/configuration.md describes every key".to_owned()),
+    };
+    Err(anyhow!("line {line}: {cause}").context(format!("{} is not valid", file.display()))).hint(hint)
+}
+
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(try_from = "f64")]
+pub struct Dollars(pub f64);
+
+impl TryFrom<f64> for Dollars {
+    type Error = &'static str;
+
+    fn try_from(amount: f64) -> Result<Self, Self::Error> {
+        if amount.is_finite() && amount >= 0.0 {
+            Ok(Self(amount))
+        } else {
+            Err("expected a number of dollars, such as 2.50")
+        }
+    }
+}
+
+impl FromStr for Dollars {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        text.trim_start_matches('$').parse().unwrap_or(f64::NAN).try_into()
+    }
+}
+
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(try_from = "String")]
+struct Size(u64);
+
+impl TryFrom<String> for Size {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let bytes = parse_size::parse_size(text).ok().filter(|&bytes| bytes >= LEAST_MEMORY);
+        bytes.map(Self).ok_or("expected a size of at least 16 MiB, such as \"8 GiB\"")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use diagnostic::Report;
+
+    use super::*;
+
+    fn complaint(text: &str) -> String {
+        let report = Report::of(&parse::<Config>(text, Path::new("config.toml")).unwrap_err());
+        format!("{} | {}", report.causes.join(""), report.hint.unwrap())
+    }
+
+    #[test]
+    fn an_unknown_name_gets_its_line_and_the_nearest_known_one() {
+        for (text, start) in [
+            ("modle = 'a/b'", "line 1: unknown key `modle` | did you mean `model`?"),
+            (
+                "\u{feff}\r\n[providers.x]\r\nBase_URL = ''",
+                "line 3: unknown key `Base_URL` | did you mean `base_url`?",
+            ),
+            ("[providers.x]\napi = 'opnai'", "line 2: unknown value `opnai` | did you mean `openai`?"),
+            ("[providers.x]\n\napi_key = { evn = 'K' }", "line 3: unknown key `evn` | did you mean `env`?"),
+            (
+                "[models.'a/b']\nprice = { input = 1, ouput = 2 }",
+                "line 2: unknown key `ouput` | did you mean `output`?",
+            ),
+        ] {
+            assert!(complaint(text).starts_with(start), "{}", complaint(text));
+        }
+    }
+
+    #[test]
+    fn a_key_that_was_pasted_into_the_file_is_not_repeated() {
+        for value in ["'sk-hunter2'", "['sk-hunter2']", "{ env = 'sk-hunter2' }", "sk-hunter2"] {
+            let complaint = complaint(&format!("[providers.x]\napi_key = {value}"));
+            assert!(complaint.starts_with("line 2") && !complaint.contains("hunter2"), "{complaint}");
+        }
+    }
+
+    #[test]
+    fn the_manual_s_example_is_valid() {
+        let manual = include_str!("../docs/configuration.md");
+        let example = manual.split("```toml\n").nth(1).and_then(|rest| rest.split("```").next()).unwrap();
+        assert_eq!(
+            parse::<Config>(example, Path::new("")).unwrap().sandbox.confinement().memory_bytes,
+            8 << 30
+        );
+    }
+}

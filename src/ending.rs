@@ -1,0 +1,77 @@
+//! How a command or a session ends.
+
+use std::fmt;
+
+use diagnostic::Report;
+use store::{Event, Outcome};
+
+pub mod status {
+    pub const DONE: u8 = 0;
+    pub const FAILED: u8 = 1;
+    pub const BAD_USAGE: u8 = 2;
+    pub const LIMIT: u8 = 3;
+    pub const NEEDS_PERSON: u8 = 4;
+    pub const EXEC_FAILED: u8 = 125;
+    pub const INTERRUPTED: u8 = 130;
+}
+
+/// Marks an error as the fault of the command line or the config.
+#[derive(Debug)]
+pub struct BadUsage(pub anyhow::Error);
+
+impl std::error::Error for BadUsage {}
+
+impl fmt::Display for BadUsage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:#}", self.0)
+    }
+}
+
+pub fn bad_usage(error: anyhow::Error) -> anyhow::Error {
+    BadUsage(error).into()
+}
+
+#[derive(Debug)]
+pub enum Ending {
+    Done,
+    /// The program that `exec` ran ended by itself.
+    Exited(u8),
+    Limit(String),
+    NeedsPerson,
+    Interrupted,
+    /// With the status that this command gives its own failures.
+    Failed(anyhow::Error, u8),
+}
+
+impl Ending {
+    pub fn event(&self) -> Event {
+        let (outcome, reason) = match self {
+            Self::Done | Self::Exited(0) => (Outcome::Done, None),
+            Self::Exited(_) => (Outcome::Failed, None),
+            Self::Limit(reason) => (Outcome::Limit, Some(reason.clone())),
+            Self::NeedsPerson => {
+                (Outcome::NeedsPerson, Some("the agent has a question, and nobody is here to answer".into()))
+            }
+            Self::Interrupted => (Outcome::Interrupted, Some("interrupted".into())),
+            Self::Failed(error, _) => (Outcome::Failed, Some(Report::of(error).summary())),
+        };
+        Event::Ended { outcome, exit_code: self.status(), reason }
+    }
+
+    fn status(&self) -> u8 {
+        match self {
+            Self::Done => status::DONE,
+            Self::Exited(status) | Self::Failed(_, status) => *status,
+            Self::Limit(_) => status::LIMIT,
+            Self::NeedsPerson => status::NEEDS_PERSON,
+            Self::Interrupted => status::INTERRUPTED,
+        }
+    }
+
+    pub fn into_result(self) -> anyhow::Result<u8> {
+        match self {
+            Self::Failed(error, _) => Err(error),
+            other => Ok(other.status()),
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! A session while it runs.
+
+use std::io::{self, IsTerminal};
+
+use broker::model::Progress;
+use store::{Event, Outcome, Record};
+
+use super::text::fitted;
+use super::transcript::Transcript;
+use super::{DIM, PLAIN, Page, is_capable};
+use crate::terminal;
+
+const ERASE_LINE: &str = "\r\x1b[K";
+/// For a pipe or a file, which has no width of its own.
+const PIPE_COLUMNS: usize = 400;
+
+pub struct Live {
+    json: bool,
+    /// Text streams in, and the last line shows the totals.
+    is_animated: bool,
+    /// `exec` keeps to warnings, since the output is the command's.
+    is_quiet: bool,
+    transcript: Transcript,
+    line: Line,
+}
+
+/// What the cursor's line holds.
+#[derive(PartialEq)]
+enum Line {
+    Nothing,
+    Status,
+    /// Streamed text, with the white space at its end held back until more follows.
+    Streamed {
+        is_thinking: bool,
+        held: String,
+    },
+}
+
+impl Live {
+    pub fn new(json: bool, is_quiet: bool) -> Self {
+        let is_animated = !json && !is_quiet && is_capable(io::stderr());
+        Self {
+            json,
+            is_animated,
+            is_quiet,
+            transcript: Transcript::excerpted(PIPE_COLUMNS),
+            line: Line::Nothing,
+        }
+    }
+
+    pub fn is_json(&self) -> bool {
+        self.json
+    }
+
+    /// A session goes on when its screen is gone: the log has everything.
+    pub fn show(&mut self, record: &Record) {
+        let event = &record.event;
+        self.transcript.tally(event);
+        if self.json {
+            let _ = Page::result().json(record).and_then(Page::show);
+            // These are for the person, wherever the events go.
+            if !matches!(event, Event::Notice { warning: true, .. } | Event::Question { .. }) {
+                return;
+            }
+        }
+        let mut page = self.fresh_line();
+        if self.is_shown(event) {
+            self.transcript.render(event, &mut page);
+        }
+        let doing = match event {
+            Event::Message { .. } | Event::ToolResult(_) | Event::Retry { .. } | Event::Notice { .. } => {
+                Some("waiting for the model")
+            }
+            Event::ToolCall(_) => Some("running"),
+            _ => None,
+        };
+        if let Some(doing) = doing.filter(|_| self.is_animated) {
+            let totals = if self.transcript.steps > 0 {
+                format!(" · {}", self.transcript.totals())
+            } else {
+                String::new()
+            };
+            page.put(
+                DIM,
+                &fitted(&format!("{doing}{totals}"), usize::from(terminal::size(io::stderr()).columns) - 1),
+            );
+            self.line = Line::Status;
+        }
+        let _ = page.show();
+    }
+
+    pub fn stream(&mut self, piece: &Progress) {
+        let (text, is_thinking) = match piece {
+            Progress::Text(text) if self.is_animated => (text, false),
+            Progress::Thinking(text) if self.is_animated => (text, true),
+            _ => return,
+        };
+        let (mut page, text) = match &self.line {
+            Line::Streamed { is_thinking: was, held } if *was == is_thinking => {
+                (Page::progress(), format!("{held}{text}"))
+            }
+            _ if text.trim().is_empty() => return,
+            _ => (self.fresh_line(), text.trim_start().to_owned()),
+        };
+        let (now, held) = text.split_at(text.trim_end().len());
+        self.line = Line::Streamed { is_thinking, held: held.to_owned() };
+        let _ = page.put(if is_thinking { DIM } else { PLAIN }, &now.replace("\r\n", "\n")).show();
+    }
+
+    /// The run's result, unless it has just been shown on the same screen.
+    pub fn result(&mut self, text: &str) {
+        let was_shown = self.json || self.is_animated && io::stdout().is_terminal();
+        if !was_shown && !text.trim().is_empty() {
+            let _ = self.fresh_line().show();
+            let _ = Page::result().line(PLAIN, &text.trim().replace("\r\n", "\n")).show();
+        }
+    }
+
+    /// A page for standard error that starts on an empty line.
+    pub fn fresh_line(&mut self) -> Page {
+        let mut page = Page::progress();
+        page.text += match std::mem::replace(&mut self.line, Line::Nothing) {
+            Line::Nothing => "",
+            Line::Status => ERASE_LINE,
+            Line::Streamed { .. } => "\n",
+        };
+        if self.is_animated {
+            self.transcript.columns = Some(terminal::size(io::stderr()).columns.into());
+        }
+        page
+    }
+
+    fn is_shown(&self, event: &Event) -> bool {
+        match event {
+            Event::Notice { .. } | Event::Question { .. } => true,
+            Event::Checkpoint { has_work, outputs, .. } => {
+                *has_work || !outputs.is_empty() || self.transcript.steps > 0
+            }
+            _ if self.is_quiet => false,
+            // The person typed these, and the next is followed by a full report.
+            Event::Message { .. } | Event::Answer { .. } | Event::Applied { .. } => false,
+            Event::Ended { outcome: Outcome::Failed, .. } => false,
+            // The last reply is the result.
+            Event::Reply { reply, .. } => {
+                !self.is_animated && (reply.calls().next().is_some() || reply.cut_off)
+            }
+            _ => true,
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! Events as text, the same while they happen and in `log`.
+
+use serde_json::Value;
+use store::Event;
+use wire::conversation::{Call, Content, ToolResult};
+
+use super::text::{counted, dollars, fitted, uncoloured};
+use super::{BOLD, CYAN, DIM, GREEN, PLAIN, Page, RED, YELLOW};
+
+const EXCERPT_LINES: usize = 8;
+
+#[derive(Default)]
+pub struct Transcript {
+    /// With a width, results are cut to a few lines that fit it.
+    pub columns: Option<usize>,
+    pub steps: usize,
+    tokens: u64,
+    cost: Option<f64>,
+    /// The calls whose result is of no interest unless it is an error.
+    quiet_calls: Vec<String>,
+}
+
+impl Transcript {
+    pub fn excerpted(columns: usize) -> Self {
+        Self { columns: Some(columns), ..Self::default() }
+    }
+
+    /// Counts an event, whether it is shown or not.
+    pub fn tally(&mut self, event: &Event) {
+        if let Event::Reply { usage, cost, .. } = event {
+            self.steps += 1;
+            self.tokens = self.tokens.saturating_add(usage.total());
+            self.cost = cost.map(|cost| cost + self.cost.unwrap_or(0.0)).or(self.cost);
+            self.quiet_calls.clear();
+        }
+    }
+
+    pub fn totals(&self) -> String {
+        let tokens = match self.tokens {
+            0..10_000 => self.tokens.to_string(),
+            10_000..10_000_000 => format!("{}k", self.tokens / 1000),
+            _ => format!("{}M", self.tokens / 1_000_000),
+        };
+        format!(
+            "{} · {tokens} tokens · {}",
+            counted(self.steps, "step"),
+            self.cost.map_or("price unknown".into(), dollars)
+        )
+    }
+
+    pub fn render(&mut self, event: &Event, page: &mut Page) {
+        match event {
+            Event::Started { session, sandbox, model, in_place, .. } => {
+                let parts = [Some(sandbox.as_str()), in_place.then_some("in place"), model.as_deref()];
+                page.line(
+                    DIM,
+                    &format!(
+                        "session {session} · {}",
+                        parts.into_iter().flatten().collect::<Vec<_>>().join(" · ")
+                    ),
+                )
+            }
+            Event::Command { arguments } => page.labelled(CYAN.bold(), "$", &arguments.join(" ")),
+            Event::Notice { text, warning: true } => page.warning(text),
+            Event::Notice { text, warning: false } => page.labelled(CYAN.bold(), "note:", text),
+            Event::Preamble(_) => page,
+            Event::Message { text } | Event::Answer { text } => page.labelled(BOLD, ">", text),
+            Event::Reply { reply, .. } => {
+                reply.blocks.iter().fold(page, |page, block| match &block.content {
+                    Content::Text { text } if !text.trim().is_empty() => page.line(PLAIN, text.trim()),
+                    Content::Thinking { text } if !text.trim().is_empty() && self.columns.is_none() => {
+                        page.line(DIM, text.trim())
+                    }
+                    _ => page,
+                })
+            }
+            Event::Retry { reason, wait_seconds } => {
+                page.labelled(YELLOW.bold(), &format!("retrying in {wait_seconds:.1} s:"), reason)
+            }
+            Event::ToolCall(call) => self.call(call, page),
+            Event::ToolResult(result) => self.result(result, page),
+            Event::Question { text } => page.labelled(YELLOW.bold(), "question:", text),
+            Event::Checkpoint { files, commits, has_work, outputs } => {
+                for output in outputs {
+                    page.labelled(GREEN.bold(), "output:", output);
+                }
+                page.line(if *has_work { BOLD } else { DIM }, &changed(*files, *commits, *has_work))
+            }
+            Event::Ended { reason, exit_code, .. } => {
+                if let Some(reason) = reason {
+                    page.labelled(YELLOW.bold(), "stopped:", reason);
+                }
+                page.line(DIM, &if self.steps > 0 { self.totals() } else { format!("exit code {exit_code}") })
+            }
+            Event::Applied { files, commits } => {
+                page.line(GREEN, &format!("applied: {}", changed(*files, *commits, true)))
+            }
+            Event::Undone => page.line(YELLOW, "the apply was undone"),
+            Event::Discarded => page.line(YELLOW, "the changes were discarded"),
+        };
+    }
+
+    fn call<'a>(&mut self, call: &Call, page: &'a mut Page) -> &'a mut Page {
+        let arguments: Value = serde_json::from_str(&call.arguments).unwrap_or_default();
+        if matches!(call.name.as_str(), "read" | "ask") && self.columns.is_some() {
+            self.quiet_calls.push(call.id.clone());
+        }
+        match (call.name.as_str(), arguments["command"].as_str(), arguments["path"].as_str()) {
+            ("ask", ..) if arguments["question"].is_string() => page,
+            ("shell", Some(command), _) => page.labelled(CYAN.bold(), "$", &self.excerpt(command).join("\n")),
+            (name @ ("read" | "write" | "edit"), _, Some(path)) => page.labelled(CYAN.bold(), name, path),
+            (name, ..) => {
+                page.labelled(CYAN.bold(), &fitted(name, 40), &self.excerpt(&call.arguments).join("\n"))
+            }
+        }
+    }
+
+    fn result<'a>(&self, result: &ToolResult, page: &'a mut Page) -> &'a mut Page {
+        if !result.failed && self.quiet_calls.contains(&result.call_id) {
+            return page;
+        }
+        let text = uncoloured(&result.text);
+        let text = text.strip_suffix("[exit code 0]").filter(|rest| !rest.is_empty()).unwrap_or(&text);
+        self.excerpt(text)
+            .iter()
+            .fold(page, |page, line| page.put(DIM, "  │ ").line(if result.failed { RED } else { DIM }, line))
+    }
+
+    /// The start says what began, and the end how it went.
+    fn excerpt(&self, text: &str) -> Vec<String> {
+        let mut lines: Vec<String> = text.trim_end().lines().map(str::to_owned).collect();
+        let Some(columns) = self.columns else { return lines };
+        if lines.len() > EXCERPT_LINES + 1 {
+            let hidden = 2..lines.len() - (EXCERPT_LINES - 2);
+            lines.splice(hidden.clone(), [format!("… {} more lines", hidden.len())]);
+        }
+        lines.iter().map(|line| fitted(line, columns.saturating_sub(5).max(20))).collect()
+    }
+}
+
+pub fn changed(files: usize, commits: usize, has_work: bool) -> String {
+    match (has_work, commits) {
+        (false, _) => "no changes".to_owned(),
+        (true, 0) => format!("{} changed", counted(files, "file")),
+        (true, _) => format!("{} changed, {}", counted(files, "file"), counted(commits, "commit")),
+    }
+}

@@ -1,0 +1,56 @@
+//! Finding the session that a command means.
+
+use anyhow::{Context, Result};
+use diagnostic::problem;
+use store::{Filter, Session, Store};
+use workspace::Project;
+
+use crate::ending::bad_usage;
+use crate::home::Home;
+use crate::screen::text::some_of;
+
+pub struct Lookup<'a> {
+    pub home: &'a Home,
+    pub store: &'a Store,
+}
+
+pub fn current_project(home: &Home) -> Result<Project> {
+    let directory = std::env::current_dir().context("could not find the current folder")?;
+    Project::around(directory, &home.of_user()).map_err(bad_usage)
+}
+
+impl Lookup<'_> {
+    /// `name` is an id, or the start of only one.
+    pub fn named(&self, name: &str) -> Result<Session> {
+        let prefix = name.to_lowercase();
+        let mut found = self.store.sessions(&Filter { id_prefix: Some(&prefix), ..Filter::default() })?;
+        let ids: Vec<_> = found.iter().map(|session| session.id.clone()).collect();
+        match found.pop() {
+            Some(session) if found.is_empty() && !name.is_empty() => Ok(session),
+            Some(_) => Err(bad_usage(problem(
+                format!("more than one session starts with `{name}`"),
+                format!("name one of {}", some_of(&ids)),
+            ))),
+            None => {
+                Err(bad_usage(problem(format!("there is no session `{name}`"), "`steading ls` lists them")))
+            }
+        }
+    }
+
+    /// This project's sessions, newest first. There is at least one.
+    pub fn here(&self) -> Result<Vec<Session>> {
+        let none = || {
+            problem(
+                "no session was started from this folder",
+                "`steading ls` lists every session, to name one by its id",
+            )
+        };
+        let root = current_project(self.home).map_err(|_| none())?.root;
+        let sessions = self.store.sessions(&Filter { project: root.to_str(), ..Filter::default() })?;
+        if sessions.is_empty() { Err(none()) } else { Ok(sessions) }
+    }
+
+    pub fn named_or_latest(&self, name: Option<&str>) -> Result<Session> {
+        name.map_or_else(|| Ok(self.here()?.swap_remove(0)), |name| self.named(name))
+    }
+}
