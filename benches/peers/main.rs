@@ -1,0 +1,28 @@
+//! Times steading, with its sandbox on, beside other agents, against one instant scripted model.
+//! `scripts/bench` installs the peers and runs this. An argument picks sections by name.
+
+mod agents;
+mod commands;
+mod memory;
+mod scene;
+mod table;
+
+use anyhow::Result;
+
+use crate::scene::Scene;
+
+type Section = fn(&Scene) -> Result<()>;
+
+const SECTIONS: &[(&str, Section)] =
+    &[("agents", agents::compare), ("exec", commands::compare_exec), ("large", commands::large_repository)];
+
+fn main() -> Result<()> {
+    let wanted: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
+    let scene = Scene::new()?;
+    for (name, section) in SECTIONS {
+        if wanted.is_empty() || wanted.iter().any(|wanted| wanted == name) {
+            section(&scene)?;
+        }
+    }
+    Ok(())
+}
