@@ -36,7 +36,9 @@ pub struct Run {
 }
 
 pub fn compare(scene: &Scene) -> Result<()> {
-    let repeat = |agent: Agent, steps, runs, watch| (0..runs).map(|_| agent.run(scene, &scene.small, steps, watch)).collect::<Result<Vec<_>>>();
+    let repeat = |agent: Agent, steps, runs, watch| {
+        (0..runs).map(|_| agent.run(scene, &scene.small, steps, watch)).collect::<Result<Vec<_>>>()
+    };
     let figure = |runs: &[Run], pick: &dyn Fn(&Run) -> f64| median(runs.iter().map(pick).collect());
     let step = |number: usize| move |run: &Run| median(run.steps[number - WINDOW..number].to_vec());
     // The first run of each fills the page cache and makes its own folders.
@@ -45,18 +47,41 @@ pub fn compare(scene: &Scene) -> Result<()> {
     }
 
     table::heading("Agents");
-    let start = |agent| Ok::<_, anyhow::Error>(figure(&repeat(agent, 1, 3 * RUNS, false)?, &|run| run.first_request));
-    table::compare("Start to first request, ms", start(Agent::Steading)?, "Codex", start(Agent::Codex)?, 1.0 / 3.0);
+    let start =
+        |agent| Ok::<_, anyhow::Error>(figure(&repeat(agent, 1, 3 * RUNS, false)?, &|run| run.first_request));
+    table::compare(
+        "Start to first request, ms",
+        start(Agent::Steading)?,
+        "Codex",
+        start(Agent::Codex)?,
+        1.0 / 3.0,
+    );
     let (ours, pi) = (repeat(Agent::Steading, 500, RUNS, false)?, repeat(Agent::Pi, 500, RUNS, false)?);
     for number in [50, 500] {
-        table::compare(&format!("Step {number}, ms"), figure(&ours, &step(number)), "pi", figure(&pi, &step(number)), 1.0 / 3.0);
+        table::compare(
+            &format!("Step {number}, ms"),
+            figure(&ours, &step(number)),
+            "pi",
+            figure(&pi, &step(number)),
+            1.0 / 3.0,
+        );
     }
     table::compare("First request, bytes", ours[0].first_bytes as f64, "pi", pi[0].first_bytes as f64, 1.0);
 
     let peak = |agent| Ok::<_, anyhow::Error>(figure(&repeat(agent, 50, 3, true)?, &|run| run.peak_memory));
-    let peers = [("Codex", peak(Agent::Codex)?), ("pi", peak(Agent::Pi)?), ("Claude Code --bare", peak(Agent::ClaudeBare)?)];
+    let peers = [
+        ("Codex", peak(Agent::Codex)?),
+        ("pi", peak(Agent::Pi)?),
+        ("Claude Code --bare", peak(Agent::ClaudeBare)?),
+    ];
     let (leanest, theirs) = peers.into_iter().min_by(|a, b| a.1.total_cmp(&b.1)).context("no peer")?;
-    table::compare("Peak memory of the process tree, MiB", peak(Agent::Steading)?, leanest, theirs, 1.0 / 5.0);
+    table::compare(
+        "Peak memory of the process tree, MiB",
+        peak(Agent::Steading)?,
+        leanest,
+        theirs,
+        1.0 / 5.0,
+    );
     Ok(())
 }
 
@@ -76,7 +101,9 @@ impl Agent {
         let mut command = self.command(scene, folder, &server.url)?;
         command.stderr(Stdio::from(std::fs::File::create(scene.path("errors"))?));
         let began = Instant::now();
-        let mut child = command.spawn().with_context(|| format!("could not run {self:?}; scripts/bench installs the peers"))?;
+        let mut child = command
+            .spawn()
+            .with_context(|| format!("could not run {self:?}; scripts/bench installs the peers"))?;
         let mut peak_memory = 0f64;
         while watch_memory && child.try_wait()?.is_none() {
             peak_memory = peak_memory.max(memory::of_tree(child.id(), "VmRSS"));
@@ -85,11 +112,23 @@ impl Agent {
         let status = child.wait()?;
         let arrivals = arrivals.lock().unwrap_or_else(PoisonError::into_inner);
         let errors = fs_err::read_to_string(scene.path("errors"))?;
-        ensure!(status.success() && arrivals.len() == steps + 1, "{self:?} made {} requests, then {status}: {errors}", arrivals.len());
+        ensure!(
+            status.success() && arrivals.len() == steps + 1,
+            "{self:?} made {} requests, then {status}: {errors}",
+            arrivals.len()
+        );
         let marker = folder.join("ran");
-        ensure!(matches!(self, Self::Steading) || std::fs::remove_file(marker).is_ok(), "{self:?} ran no command: {errors}");
+        ensure!(
+            matches!(self, Self::Steading) || std::fs::remove_file(marker).is_ok(),
+            "{self:?} ran no command: {errors}"
+        );
         let steps = arrivals.windows(2).map(|pair| milliseconds(pair[1].0 - pair[0].0)).collect();
-        Ok(Run { first_request: milliseconds(arrivals[0].0 - began), first_bytes: arrivals[0].1, steps, peak_memory })
+        Ok(Run {
+            first_request: milliseconds(arrivals[0].0 - began),
+            first_bytes: arrivals[0].1,
+            steps,
+            peak_memory,
+        })
     }
 
     /// A peer's first command leaves a mark, to show that its calls really run.
@@ -109,28 +148,42 @@ impl Agent {
             Self::Steading => {
                 // A listed model's name, so that the table of prices is loaded as it would be.
                 let provider = format!("api = 'openai'\nbase_url = '{url}/v1'");
-                scene.write("steading/config.toml", &format!("model = 'bench/gpt-5'\n[providers.bench]\n{provider}\n"))?;
+                scene.write(
+                    "steading/config.toml",
+                    &format!("model = 'bench/gpt-5'\n[providers.bench]\n{provider}\n"),
+                )?;
                 (STEADING, &["run"])
             }
             Self::Codex => {
                 let provider = format!("name = 'bench'\nbase_url = '{url}/v1'\nwire_api = 'responses'");
                 let quiet = "check_for_update_on_startup = false\nanalytics.enabled = false\nfeatures.plugins = false\nfeatures.apps = false";
-                let config = format!("model = 'bench'\nmodel_provider = 'bench'\n{quiet}\n[model_providers.bench]\n{provider}\n");
+                let config = format!(
+                    "model = 'bench'\nmodel_provider = 'bench'\n{quiet}\n[model_providers.bench]\n{provider}\n"
+                );
                 scene.write("home/.codex/config.toml", &config)?;
                 ("codex", &["exec", "--sandbox", "workspace-write"])
             }
             Self::Pi => {
                 let models = json!([{ "id": "bench", "contextWindow": 1_000_000 }]);
                 let provider = json!({ "baseUrl": format!("{url}/v1"), "api": "openai-completions", "apiKey": "x", "models": models });
-                scene.write("home/.pi/agent/models.json", &json!({ "providers": { "bench": provider } }).to_string())?;
+                scene.write(
+                    "home/.pi/agent/models.json",
+                    &json!({ "providers": { "bench": provider } }).to_string(),
+                )?;
                 ("pi", &["--offline", "--model", "bench/bench", "-p"])
             }
-            Self::ClaudeBare => ("claude", &["--bare", "--allowedTools", "Bash", "--permission-mode", "acceptEdits", "-p"]),
+            Self::ClaudeBare => {
+                ("claude", &["--bare", "--allowedTools", "Bash", "--permission-mode", "acceptEdits", "-p"])
+            }
         };
         let mut command = scene.command(program, folder);
         command.args(arguments).arg(TASK);
         if matches!(self, Self::ClaudeBare) {
-            command.envs([("ANTHROPIC_BASE_URL", url), ("ANTHROPIC_API_KEY", "x"), ("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1")]);
+            command.envs([
+                ("ANTHROPIC_BASE_URL", url),
+                ("ANTHROPIC_API_KEY", "x"),
+                ("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1"),
+            ]);
         }
         Ok(command)
     }

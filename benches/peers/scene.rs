@@ -42,13 +42,17 @@ impl Scene {
         let mut random = fastrand::Rng::with_seed(1);
         for (top, count) in [("src", sources), ("node_modules", ignored)] {
             for n in 0..count {
-                let text: String = (0..random.usize(4..300)).map(|line| format!("export const v{line} = {n};\n")).collect();
+                let text: String =
+                    (0..random.usize(4..300)).map(|line| format!("export const v{line} = {n};\n")).collect();
                 self.write(&format!("{name}/{top}/p{}/m{}/f{n}.js", n / 100, n / 10), &text)?;
             }
         }
         self.write(&format!("{name}/.gitignore"), "node_modules/\n")?;
         let folder = self.path(name);
-        time(self.command("sh", &folder).args(["-c", "git init -q && git add . && git commit -qm first && git gc -q && sync"]))?;
+        time(
+            self.command("sh", &folder)
+                .args(["-c", "git init -q && git add . && git commit -qm first && git gc -q && sync"]),
+        )?;
         Ok(folder)
     }
 
@@ -67,7 +71,9 @@ impl Scene {
 /// In milliseconds. The command must succeed.
 pub fn time(command: &mut Command) -> Result<f64> {
     let began = Instant::now();
-    let output = command.output().with_context(|| format!("could not run {command:?}; scripts/bench installs the peers"))?;
+    let output = command
+        .output()
+        .with_context(|| format!("could not run {command:?}; scripts/bench installs the peers"))?;
     ensure!(output.status.success(), "{command:?} failed: {}", String::from_utf8_lossy(&output.stderr));
     Ok(milliseconds(began.elapsed()))
 }

@@ -12,13 +12,18 @@ pub fn milliseconds(duration: Duration) -> f64 {
 }
 
 pub fn heading(title: &str) {
-    println!("\n## {title}\n\n| Measure | steading | Peer | Its figure | Ratio | Target |\n|---|---|---|---|---|---|");
+    println!(
+        "\n## {title}\n\n| Measure | steading | Peer | Its figure | Ratio | Target |\n|---|---|---|---|---|---|"
+    );
 }
 
 /// A row for a figure where less is better. The target is a share of the peer's.
 pub fn compare(measure: &str, ours: f64, peer: &str, theirs: f64, target: f64) {
     let verdict = if ours / theirs <= target { "met" } else { "MISSED" };
-    println!("| {measure} | {ours:.1} | {peer} | {theirs:.1} | {:.3} | {target:.3}, {verdict} |", ours / theirs);
+    println!(
+        "| {measure} | {ours:.1} | {peer} | {theirs:.1} | {:.3} | {target:.3}, {verdict} |",
+        ours / theirs
+    );
 }
 
 pub fn alone(measure: &str, ours: f64) {

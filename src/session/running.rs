@@ -8,7 +8,7 @@ use sandbox::{Backend, Launched, Mount, NoOverlays, Sandbox, Spec};
 use store::Event;
 use tokio::task::JoinHandle;
 use wire::Confinement;
-use workspace::{Filled, Manifest, Options, Plan, Project, Storage};
+use workspace::{Filled, Manifest, Options, Plan, Planning, Project, Storage};
 
 use super::{Session, current_project};
 use crate::cli::SandboxFlags;
@@ -22,7 +22,7 @@ use crate::signals::Signals;
 /// What the flags and the config ask of a sandbox, checked before anything is made.
 pub struct Blueprint {
     pub project: Project,
-    options: Options,
+    planning: Planning,
     mounts: Vec<Mount>,
     limits: Confinement,
 }
@@ -61,8 +61,9 @@ impl Blueprint {
         );
         let targets = mounts.iter().filter(|_| backend.isolates()).map(|mount| mount.target.clone());
         let foreign = targets.chain(home.own_folders()).chain([home.of_user()]).collect();
-        let options = Options { backend, in_place: flags.in_place, include, foreign };
-        Ok(Self { project, options, mounts, limits: config.sandbox.confinement() })
+        let planning =
+            Planning::start(&project, Options { backend, in_place: flags.in_place, include, foreign });
+        Ok(Self { project, planning, mounts, limits: config.sandbox.confinement() })
     }
 }
 
@@ -187,14 +188,14 @@ fn launch(
     blueprint: Blueprint,
     model: Option<&str>,
 ) -> Result<(Launched, Spec, Plan)> {
-    let Blueprint { project, options, mounts, limits } = blueprint;
-    let backend = options.backend;
+    let Blueprint { project, planning, mounts, limits } = blueprint;
+    let Options { backend, in_place, .. } = planning.options;
     session.record(Event::Started {
         session: session.id().to_owned(),
         project: session.summary.project.clone(),
         sandbox: backend.name().to_owned(),
         model: model.map(str::to_owned),
-        in_place: options.in_place,
+        in_place,
     })?;
     if !backend.isolates() {
         session.warn(
@@ -205,7 +206,7 @@ fn launch(
         session.note(format!("the workspace is the whole repository, {}", project.root.display()))?;
     }
 
-    let mut plan = Plan::new(&project, session.storage.clone(), options)?;
+    let mut plan = Plan::new(planning, session.storage.clone())?;
     let mut spec = session.home.bare_sandbox(backend, &session.storage, limits)?;
     (spec.directory, spec.overlays) = (plan.inside(&project.directory), true);
     spec.mounts = [plan.mounts(), mounts.clone()].concat();

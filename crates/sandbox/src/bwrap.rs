@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{self, Seek, Write};
 use std::os::fd::AsRawFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use diagnostic::problem;
@@ -13,7 +13,7 @@ use tokio::process::{Child, Command};
 
 use crate::overlay::{NoOverlays, Overlays};
 use crate::toolchains::Toolchains;
-use crate::view::View;
+use crate::view::{Content, View};
 use crate::{Access, GUEST_COMMAND, Mount, Spec, system};
 
 const GUEST_INSIDE: &str = "/run/steading/guest";
@@ -36,23 +36,47 @@ const ISOLATION: &[&str] = &[
     system::HOST_NAME,
 ];
 
-pub(crate) fn launch(spec: &Spec, spawn: impl FnOnce(&mut Command) -> io::Result<Child>) -> Result<Child> {
+type Spawn<'a> = &'a dyn Fn(&mut Command) -> io::Result<Child>;
+
+pub(crate) fn launch(spec: &Spec, spawn: Spawn<'_>) -> Result<Child> {
     let program = spec
         .account
         .find("bwrap")
         .ok_or_else(|| problem("bubblewrap is not installed", install_hint("bubblewrap")))?;
-    let view = view(spec)?;
+    let (view, home) = view(spec)?;
+    // Each overlay costs a millisecond, so the caches in the home share one, of which only they are
+    // bound. The kernel refuses that where something else is mounted in the home.
+    let caches = view.mounts().filter(|mount| is_cache_in(&home, mount, spec));
+    if caches.count() > 1 {
+        match start(spec, &program, &view, Some(&home), spawn) {
+            Err(error) if error.is::<NoOverlays>() => {}
+            started => return started,
+        }
+    }
+    start(spec, &program, &view, None, spawn)
+}
+
+fn is_cache_in(home: &Path, mount: &Mount, spec: &Spec) -> bool {
+    mount.access == Access::CopyOnWrite && mount.source.starts_with(home) && !spec.mounts.contains(mount)
+}
+
+fn start(spec: &Spec, program: &Path, view: &View, shared: Option<&Path>, spawn: Spawn<'_>) -> Result<Child> {
     let mut command = Command::new(program);
     command.args(ISOLATION).args(["--proc", "/proc", "--dev", "/dev"]);
     command.args(["--size", &spec.limits.memory_bytes.to_string(), "--tmpfs", "/dev/shm"]);
 
     let mut overlays = Overlays::new();
     let mut masks = Vec::new();
-    for Mount { source, target, access } in view.mounts() {
+    for mount @ Mount { source, target, access } in view.mounts() {
         match access {
             Access::ReadOnly => command.arg("--ro-bind").arg(source),
             Access::Writable => command.arg("--bind").arg(source),
-            Access::CopyOnWrite => command.arg("--bind").arg(overlays.add(&spec.folder, source)?),
+            Access::CopyOnWrite => {
+                let lower = shared.filter(|home| is_cache_in(home, mount, spec)).unwrap_or(source);
+                command
+                    .arg("--bind")
+                    .arg(overlays.add(&spec.folder, lower)?.join(source.strip_prefix(lower)?))
+            }
         };
         command.arg(target);
         let revealed = spec.hidden.iter().filter(|hidden| hidden.is_dir());
@@ -65,10 +89,14 @@ pub(crate) fn launch(spec: &Spec, spawn: impl FnOnce(&mut Command) -> io::Result
         command.arg("--symlink").arg(target).arg(link);
     }
     let mut files = Vec::new();
-    for (path, text) in &view.files {
-        let mut file = File::from(rustix::fs::memfd_create(c"file", MemfdFlags::CLOEXEC)?);
-        file.write_all(text.as_bytes())?;
-        file.rewind()?;
+    for (path, content) in &view.files {
+        let file = match content {
+            Content::Text(text) => in_memory(text)?,
+            Content::Copied => match File::open(path) {
+                Ok(file) => file,
+                Err(_) => continue,
+            },
+        };
         command.args(["--perms", "0644", "--file", &file.as_raw_fd().to_string()]).arg(path);
         files.push(file);
     }
@@ -76,9 +104,13 @@ pub(crate) fn launch(spec: &Spec, spawn: impl FnOnce(&mut Command) -> io::Result
     for folder in masks.iter().map(AsRef::as_ref).chain([Path::new("/dev"), Path::new("/")]) {
         command.arg("--remount-ro").arg(folder);
     }
+    // The kernel lets root change its settings in /proc/sys from any namespace, with no capability.
+    if rustix::process::getuid().is_root() {
+        command.args(["--remount-ro", "/proc"]);
+    }
     command.args(["--chdir", "/", GUEST_INSIDE, GUEST_COMMAND]);
 
-    let uses_overlays = !overlays.is_empty();
+    let uses_overlays = spec.overlays && overlays.is_needed();
     let prepare = move || {
         close_inherited_descriptors();
         files.iter().try_for_each(|file| rustix::io::fcntl_setfd(file, FdFlags::empty()))?;
@@ -89,13 +121,20 @@ pub(crate) fn launch(spec: &Spec, spawn: impl FnOnce(&mut Command) -> io::Result
     spawn(&mut command).map_err(|error| if uses_overlays { NoOverlays(error).into() } else { error.into() })
 }
 
+fn in_memory(text: &str) -> io::Result<File> {
+    let mut file = File::from(rustix::fs::memfd_create(c"file", MemfdFlags::CLOEXEC)?);
+    file.write_all(text.as_bytes())?;
+    file.rewind().map(|()| file)
+}
+
 /// Whatever our own parent left open, such as a file or an agent's socket, must not come along.
 fn close_inherited_descriptors() {
     // SAFETY: the call takes no pointers, and only marks descriptors to be closed by exec.
     unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
 }
 
-fn view(spec: &Spec) -> Result<View> {
+/// Also returns the real path of the home folder.
+fn view(spec: &Spec) -> Result<(View, PathBuf)> {
     let mut view = View::default();
     system::add(&mut view, &spec.account);
     let home = view.resolve(&spec.account.home).unwrap_or_else(|| spec.account.home.clone());
@@ -108,11 +147,15 @@ fn view(spec: &Spec) -> Result<View> {
     let mounted = spec.mounts.iter().map(|mount| &mount.target);
     let private = mounted.chain(&spec.hidden).map(AsRef::as_ref).collect();
     let cache_access = if spec.overlays { Access::CopyOnWrite } else { Access::ReadOnly };
-    Toolchains { view: &mut view, account: &spec.account, home, private, cache_access }.add();
+    Toolchains { view: &mut view, account: &spec.account, home: home.clone(), private, cache_access }.add();
     spec.mounts.iter().for_each(|mount| view.mount(mount.clone()));
     // Writing one of these inside a mount that the user named would change the user's own file.
-    view.files.retain(|(path, _)| !spec.mounts.iter().any(|mount| path.starts_with(&mount.target)));
-    Ok(view)
+    let mut files = std::mem::take(&mut view.files);
+    files.retain(|(path, _)| {
+        !view.shows(path) && !spec.mounts.iter().any(|mount| path.starts_with(&mount.target))
+    });
+    view.files = files;
+    Ok((view, home))
 }
 
 /// What to do about bubblewrap's last words.

@@ -118,10 +118,14 @@ impl Spec {
         let spawn = |command: &mut Command| {
             // Its own process group keeps the terminal's Ctrl-C for us to handle.
             command.env_clear().current_dir("/").process_group(0).kill_on_drop(self.backend.isolates());
-            command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::piped()).spawn()
+            command
+                .stdin(OwnedFd::from(theirs.try_clone()?))
+                .stdout(Stdio::null())
+                .stderr(Stdio::piped())
+                .spawn()
         };
         let process = match self.backend {
-            Backend::Bwrap => bwrap::launch(self, spawn),
+            Backend::Bwrap => bwrap::launch(self, &spawn),
             Backend::Host => spawn(Command::new(&self.guest).arg(GUEST_COMMAND)).map_err(Into::into),
         };
         let setup = Setup {

@@ -34,16 +34,20 @@ impl Overlays {
         Self { maps, mounts: Vec::new() }
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
-        self.mounts.is_empty()
+    pub(crate) fn is_needed(&self) -> bool {
+        !self.mounts.is_empty() || rustix::process::getuid().is_root()
     }
 
     /// Returns where the view of `lower` will be, for bubblewrap to bind.
     pub(crate) fn add(&mut self, folder: &Path, lower: &Path) -> Result<PathBuf> {
         let upper = layer(folder, lower);
-        let work = upper.with_extension("work");
+        let target = CString::new(upper.as_os_str().as_bytes())?;
+        if self.mounts.iter().any(|(mounted, _)| *mounted == target) {
+            return Ok(upper);
+        }
+        // The kernel refuses a work folder that an earlier attempt has used.
+        let work = tempfile::Builder::new().prefix("work-").tempdir_in(folder)?.keep();
         fs_err::create_dir_all(&upper)?;
-        fs_err::create_dir(&work)?;
         let mut options = Vec::new();
         for (name, path) in [("lowerdir=", lower), (",upperdir=", &upper), (",workdir=", &work)] {
             options.extend(name.bytes());
@@ -54,7 +58,7 @@ impl Overlays {
         }
         // Without `volatile`, unmounting syncs the whole file system that holds the layer.
         options.extend(b",userxattr,volatile");
-        self.mounts.push((CString::new(upper.as_os_str().as_bytes())?, CString::new(options)?));
+        self.mounts.push((target, CString::new(options)?));
         Ok(upper)
     }
 
@@ -65,6 +69,14 @@ impl Overlays {
         for (file, text) in &self.maps {
             let file = rustix::fs::open(*file, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
             rustix::io::write(file, text.as_bytes())?;
+        }
+        // Root owns the device files that the sandbox borrows, and could change their permissions.
+        if rustix::process::getuid().is_root() {
+            let _ = rustix::mount::mount_remount(
+                c"/dev",
+                MountFlags::BIND | MountFlags::RDONLY | MountFlags::NOSUID,
+                c"",
+            );
         }
         for (target, options) in &self.mounts {
             let flags = MountFlags::NOSUID | MountFlags::NODEV;

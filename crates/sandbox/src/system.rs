@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::view::View;
+use crate::view::{Content, View};
 use crate::{Access, Account};
 
 const PROGRAMS: &[&str] = &["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store", "/gnu/store"];
@@ -17,7 +17,7 @@ const SETTINGS: &[&str] = &[
     "java",
     "ld.so.cache",
     "localtime",
-    "maven/logging",
+    "maven/logging/simplelogger.properties",
     "maven/m2.conf",
     "os-release",
     "php",
@@ -40,7 +40,7 @@ pub(crate) fn add(view: &mut View, account: &Account) {
     }
     let etc = Path::new("/etc");
     for name in SETTINGS {
-        view.show(&etc.join(name), Access::ReadOnly);
+        view.show_setting(&etc.join(name));
     }
     // Debian keeps part of each Java runtime here, under a name with its version.
     for entry in etc.read_dir().into_iter().flatten().flatten() {
@@ -58,5 +58,5 @@ pub(crate) fn add(view: &mut View, account: &Account) {
         ("nsswitch.conf", "hosts: files\n".to_owned()),
         ("gitconfig", "[user]\n\tname = steading\n\temail = steading@localhost\n".to_owned()),
     ];
-    view.files.extend(files.map(|(name, text)| (etc.join(name), text)));
+    view.files.extend(files.map(|(name, text)| (etc.join(name), Content::Text(text))));
 }

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
-use crate::view::View;
+use crate::view::{Content, View};
 use crate::{Access, Account, secret_files, tool_settings};
 
 /// A folder that a tool keeps in the user's home, unless a variable moves it.
@@ -75,7 +75,7 @@ impl Toolchains<'_> {
         for location in LOCATIONS {
             let moved = self.account.variable(location.variable).filter(|folder| folder.is_absolute());
             let folder = moved.map_or_else(|| self.account.home.join(location.default), Path::to_owned);
-            if !folder.is_dir() {
+            if self.view.resolve(&folder).is_none() {
                 continue;
             }
             location.programs.iter().for_each(|part| self.show_without_secrets(&folder.join(part)));
@@ -95,7 +95,7 @@ impl Toolchains<'_> {
             // Where its folder is a symlink or a mount, there is nowhere to put a copy.
             let is_own = |folder: &Path| folder.canonicalize().is_ok_and(|real| real == folder);
             if path.parent().is_some_and(is_own) && !self.view.shows(&path) && !self.is_private(&path) {
-                self.view.files.push((path, text));
+                self.view.files.push((path, Content::Text(text)));
             }
         }
     }

@@ -1,6 +1,6 @@
 //! The file system that a sandbox sees: mounts, symlinks and a few made-up files.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::{Component, Path, PathBuf};
 
 use crate::{Access, Mount};
@@ -13,7 +13,15 @@ pub(crate) struct View {
     /// By target, so that every mount comes after those that hold it.
     mounts: BTreeMap<PathBuf, Mount>,
     links: BTreeMap<PathBuf, PathBuf>,
-    pub(crate) files: Vec<(PathBuf, String)>,
+    resolved: HashMap<PathBuf, PathBuf>,
+    pub(crate) files: Vec<(PathBuf, Content)>,
+}
+
+#[derive(Debug)]
+pub(crate) enum Content {
+    Text(String),
+    /// The host's file at the same path.
+    Copied,
 }
 
 impl View {
@@ -29,11 +37,25 @@ impl View {
         }
     }
 
+    /// Like [`Self::show`], but a file is copied, which takes a tenth of the time of a mount.
+    pub(crate) fn show_setting(&mut self, path: &Path) {
+        match self.resolve(path).filter(|real| !self.shows(real)) {
+            Some(real) if real.is_file() => self.files.push((real, Content::Copied)),
+            Some(real) => self.show(&real, Access::ReadOnly),
+            None => {}
+        }
+    }
+
     /// The real path. The symlinks on the way are kept, so that the name works inside too.
     pub(crate) fn resolve(&mut self, path: &Path) -> Option<PathBuf> {
         let mut links = Vec::new();
-        let real = follow(PathBuf::from("/"), path, &mut links)?;
+        let known = path
+            .ancestors()
+            .find_map(|start| Some((self.resolved.get(start)?.clone(), path.strip_prefix(start).ok()?)));
+        let (start, rest) = known.unwrap_or((PathBuf::from("/"), path));
+        let real = follow(start, rest, &mut links)?;
         self.links.extend(links);
+        self.resolved.insert(path.to_owned(), real.clone());
         Some(real)
     }
 

@@ -25,7 +25,7 @@ const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
 /// Every start reads the write-ahead log, so that is kept short.
 const SETTINGS: &str = "
     PRAGMA synchronous = NORMAL;
-    PRAGMA wal_autocheckpoint = 400;
+    PRAGMA wal_autocheckpoint = 250;
     PRAGMA journal_size_limit = 2000000;
     PRAGMA cache_size = -512;
     PRAGMA foreign_keys = ON;

@@ -25,7 +25,9 @@ pub(crate) fn stream(path: &str, text: &str, calls: &Calls, end: End) -> String 
     };
     match end {
         End::Whole | End::OutputLimit => events.extend(closing),
-        End::Overloaded => events.push(json!({ "type": "error", "error": { "type": "overloaded_error", "message": "Overloaded" } })),
+        End::Overloaded => events.push(
+            json!({ "type": "error", "error": { "type": "overloaded_error", "message": "Overloaded" } }),
+        ),
         End::Early | End::Disconnect | End::Stall => {}
     }
     let frame = |event: &Value| match event["type"].as_str() {
@@ -48,14 +50,22 @@ fn halves(text: &str) -> [&str; 2] {
 
 fn chat(text: &str, calls: &Calls, is_cut: bool) -> Events {
     let delta = |delta| json!({ "choices": [{ "index": 0, "delta": delta, "finish_reason": null }] });
-    let mut events = Vec::from(halves(text).map(|half| delta(json!({ "role": "assistant", "content": half }))));
+    let mut events =
+        Vec::from(halves(text).map(|half| delta(json!({ "role": "assistant", "content": half }))));
     for (index, (name, arguments)) in calls.iter().enumerate() {
         let [first, second] = halves(arguments);
         let function = json!({ "name": name, "arguments": first });
         events.push(delta(json!({ "tool_calls": [{ "index": index, "id": fresh_id("call"), "type": "function", "function": function }] })));
-        events.push(delta(json!({ "tool_calls": [{ "index": index, "function": { "arguments": second } }] })));
+        events
+            .push(delta(json!({ "tool_calls": [{ "index": index, "function": { "arguments": second } }] })));
     }
-    let reason = if is_cut { "length" } else if calls.is_empty() { "stop" } else { "tool_calls" };
+    let reason = if is_cut {
+        "length"
+    } else if calls.is_empty() {
+        "stop"
+    } else {
+        "tool_calls"
+    };
     let closing = vec![
         json!({ "choices": [{ "index": 0, "delta": {}, "finish_reason": reason }] }),
         json!({ "choices": [], "usage": { "prompt_tokens": INPUT_TOKENS, "completion_tokens": OUTPUT_TOKENS } }),
@@ -68,9 +78,11 @@ fn responses(text: &str, calls: &Calls, is_cut: bool) -> Events {
     let mut events = vec![json!({ "type": "response.created", "response": { "id": id } })];
     let done = |item| json!({ "type": "response.output_item.done", "item": item });
     if !text.is_empty() {
-        let mut item = json!({ "type": "message", "id": fresh_id("msg"), "role": "assistant", "content": [] });
+        let mut item =
+            json!({ "type": "message", "id": fresh_id("msg"), "role": "assistant", "content": [] });
         events.push(json!({ "type": "response.output_item.added", "item": item }));
-        events.extend(halves(text).map(|half| json!({ "type": "response.output_text.delta", "delta": half })));
+        events
+            .extend(halves(text).map(|half| json!({ "type": "response.output_text.delta", "delta": half })));
         item["content"] = json!([{ "type": "output_text", "text": text }]);
         events.push(done(item));
     }
@@ -86,7 +98,8 @@ fn anthropic(text: &str, calls: &Calls, is_cut: bool) -> Events {
     let usage = json!({ "input_tokens": INPUT_TOKENS, "output_tokens": 1 });
     let message = json!({ "id": fresh_id("msg"), "type": "message", "role": "assistant", "model": "m", "content": [], "usage": usage });
     let mut events = vec![json!({ "type": "message_start", "message": message })];
-    let text_block = (!text.is_empty()).then(|| (json!({ "type": "text", "text": "" }), "text_delta", "text", text));
+    let text_block =
+        (!text.is_empty()).then(|| (json!({ "type": "text", "text": "" }), "text_delta", "text", text));
     let call_blocks = calls.iter().map(|(name, arguments)| {
         let block = json!({ "type": "tool_use", "id": fresh_id("toolu"), "name": name, "input": {} });
         (block, "input_json_delta", "partial_json", arguments.as_str())
@@ -96,7 +109,13 @@ fn anthropic(text: &str, calls: &Calls, is_cut: bool) -> Events {
         events.extend(halves(content).map(|half| json!({ "type": "content_block_delta", "index": index, "delta": { "type": kind, field: half } })));
         events.push(json!({ "type": "content_block_stop", "index": index }));
     }
-    let reason = if is_cut { "max_tokens" } else if calls.is_empty() { "end_turn" } else { "tool_use" };
+    let reason = if is_cut {
+        "max_tokens"
+    } else if calls.is_empty() {
+        "end_turn"
+    } else {
+        "tool_use"
+    };
     let closing = vec![
         json!({ "type": "message_delta", "delta": { "stop_reason": reason }, "usage": { "output_tokens": OUTPUT_TOKENS } }),
         json!({ "type": "message_stop" }),

@@ -123,14 +123,17 @@ fn serve(mut connection: TcpStream, answer: &dyn Fn(&Request) -> Answer) -> io::
     while let Some(request) = read_request(&mut reader)? {
         match answer(&request) {
             Answer::Status(status, headers, body) => {
-                let headers: String = headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
+                let headers: String =
+                    headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
                 let head = format!("HTTP/1.1 {status} X\r\ncontent-type: application/json\r\n{headers}");
-                connection.write_all(format!("{head}content-length: {}\r\n\r\n{body}", body.len()).as_bytes())?;
+                connection
+                    .write_all(format!("{head}content-length: {}\r\n\r\n{body}", body.len()).as_bytes())?;
             }
             Answer::Reply(text, calls, end) => {
                 let body = events::stream(&request.path, &text, &calls, end);
                 let last = if matches!(end, End::Stall | End::Disconnect) { "" } else { "0\r\n\r\n" };
-                let head = "HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n";
+                let head =
+                    "HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n";
                 connection.write_all(format!("{head}\r\n{:x}\r\n{body}\r\n{last}", body.len()).as_bytes())?;
                 if end == End::Disconnect {
                     break;

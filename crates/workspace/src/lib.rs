@@ -32,7 +32,7 @@ pub use crate::checkpoint::{Checkpoint, Commits};
 pub use crate::hazards::Hazard;
 pub use crate::manifest::Manifest;
 pub use crate::patch::PatchStyle;
-pub use crate::plan::{Filled, Options, Plan};
+pub use crate::plan::{Filled, Options, Plan, Planning};
 pub use crate::project::Project;
 pub use crate::removal::remove_tree;
 pub use crate::storage::Storage;

@@ -3,6 +3,7 @@
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::thread::JoinHandle;
 
 use anyhow::Result;
 use rayon::prelude::*;
@@ -64,11 +65,26 @@ enum Placed {
     Unreadable,
 }
 
-impl Plan {
-    pub fn new(project: &Project, storage: Storage, options: Options) -> Result<Self> {
+/// A plan whose scan goes on in the background.
+pub struct Planning {
+    root: PathBuf,
+    pub options: Options,
+    foreign: Vec<RelativePath>,
+    scan: JoinHandle<Result<Contents>>,
+}
+
+impl Planning {
+    pub fn start(project: &Project, options: Options) -> Self {
         let root = project.root.clone();
         let foreign: Vec<_> = options.foreign.iter().filter_map(|path| relative_to(&root, path)).collect();
-        let contents = Scan::run(&root, &foreign)?;
+        let (scanned, left_alone) = (root.clone(), foreign.clone());
+        Self { root, options, foreign, scan: std::thread::spawn(move || Scan::run(&scanned, &left_alone)) }
+    }
+}
+
+impl Plan {
+    pub fn new(Planning { root, options, foreign, scan }: Planning, storage: Storage) -> Result<Self> {
+        let contents = scan.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
         let mut plan = Self {
             root,
             storage,
@@ -249,12 +265,13 @@ impl Plan {
                 true => mount.target,
                 false => mount.source,
             });
-            repository.write_stand_in(&git_dir, &stores.collect::<Vec<_>>())?;
+            let refs = repository.refs()?;
+            repository.write_stand_in(&git_dir, &refs, &stores.collect::<Vec<_>>())?;
             Ok(checkpoint::Repository {
                 folder: repository.folder.clone(),
                 excludes: repository.excludes.clone(),
                 fingerprint: worktree::fingerprint(&git_dir),
-                refs: repository.refs.clone(),
+                refs,
             })
         };
         self.contents.repositories.iter().enumerate().map(write).collect()

@@ -24,6 +24,9 @@ fn remove(path: &Path, is_folder: bool, depth: u32) -> io::Result<()> {
     if !is_folder {
         return fs::remove_file(path);
     }
+    if fs::remove_dir(path).is_ok() {
+        return Ok(());
+    }
     // The standard library copes with any depth, but not with closed folders.
     if depth >= PARALLEL_DEPTH && fs::remove_dir_all(path).is_ok() {
         return Ok(());

@@ -19,7 +19,7 @@ const ALTERNATE_DEPTH: usize = 5;
 pub(crate) struct Repository {
     pub(crate) folder: Option<RelativePath>,
     pub(crate) config: Config,
-    pub(crate) refs: Refs,
+    work_tree: PathBuf,
     /// The ignore rules that live outside the work tree.
     pub(crate) excludes: String,
     /// Its own object store, then those that it borrows from.
@@ -57,19 +57,11 @@ impl Repository {
     ) -> Result<Self> {
         let work_tree = locate(root, folder);
         let git = Git::at(&work_tree);
-        let started =
-            [&["ls-files", "-z"], git_config::LISTING, &["show-ref", "--head"]].map(|query| git.start(query));
-        let [files, config, refs] = started.map(|running| running?.answer().map(Option::unwrap_or_default));
-        let (files, config, refs) = (files?, Config::parse(&config?), refs?);
+        let started = [&["ls-files", "-z"], git_config::LISTING].map(|query| git.start(query));
+        let [files, config] = started.map(|running| running?.output());
+        let (files, config) = (files?, Config::parse(&config?));
 
         let directories = Directories::of(&work_tree)?;
-        let branch = match config.get("extensions.refstorage") {
-            Some(_) => git.line(&["symbolic-ref", "--quiet", "HEAD"])?,
-            None => fs_err::read_to_string(directories.own.join("HEAD"))?
-                .trim_end()
-                .strip_prefix("ref: ")
-                .map(Into::into),
-        };
         let rules = [global_excludes(&config, &work_tree), Some(directories.common.join("info/exclude"))];
         let rules = rules.into_iter().flatten().filter_map(|file| std::fs::read(file).ok());
         let excludes =
@@ -80,7 +72,7 @@ impl Repository {
         tracked.extend(items(&files).flat_map(|name| RelativePath::within(folder, name)));
         Ok(Self {
             folder: folder.cloned(),
-            refs: Refs::parse(&refs, branch),
+            work_tree,
             excludes: excludes.collect(),
             config,
             object_stores,
@@ -88,18 +80,35 @@ impl Repository {
         })
     }
 
+    pub(crate) fn refs(&self) -> Result<Refs> {
+        let git = Git::at(&self.work_tree);
+        let branch = match self.config.get("extensions.refstorage") {
+            Some(_) => git.line(&["symbolic-ref", "--quiet", "HEAD"])?,
+            None => fs_err::read_to_string(self.directories.own.join("HEAD"))?
+                .trim_end()
+                .strip_prefix("ref: ")
+                .map(Into::into),
+        };
+        Ok(Refs::parse(&git.start(&["show-ref", "--head"])?.answer()?.unwrap_or_default(), branch))
+    }
+
     /// Writes fresh metadata to `git_dir`: the same refs and index, no hooks, no credentials, and the
     /// objects borrowed from `object_stores`.
-    pub(crate) fn write_stand_in(&self, git_dir: &Path, object_stores: &[PathBuf]) -> Result<()> {
+    pub(crate) fn write_stand_in(
+        &self,
+        git_dir: &Path,
+        refs: &Refs,
+        object_stores: &[PathBuf],
+    ) -> Result<()> {
         for folder in ["objects/info", "refs", "info"] {
             fs_err::create_dir_all(git_dir.join(folder))?;
         }
-        let head = match (&self.refs.branch, &self.refs.head) {
+        let head = match (&refs.branch, &refs.head) {
             (Some(branch), _) => format!("ref: {branch}\n"),
             (None, commit) => format!("{}\n", commit.as_ref().context("HEAD names nothing")?),
         };
         // A stash can hold untracked files. With no name for it, nobody comes across it.
-        let tips = self.refs.tips.iter().filter(|(name, _)| *name != "refs/stash");
+        let tips = refs.tips.iter().filter(|(name, _)| *name != "refs/stash");
         let alternates = object_stores.iter().flat_map(|store| [store.as_os_str().as_bytes(), b"\n"]);
         fs_err::write(git_dir.join("HEAD"), head)?;
         fs_err::write(

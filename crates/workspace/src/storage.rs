@@ -87,8 +87,9 @@ impl Storage {
     pub fn remove_workspace(&self) -> Result<()> {
         // First, so that a half-removed copy is never surveyed.
         remove_tree(&self.manifest_file())?;
-        remove_tree(&self.sandbox())?;
-        remove_tree(&self.workspace())
+        let (sandbox, workspace) =
+            rayon::join(|| remove_tree(&self.sandbox()), || remove_tree(&self.workspace()));
+        sandbox.and(workspace)
     }
 
     /// Frees what `diff`, `apply` and its undoing need.

@@ -1,6 +1,5 @@
 //! What a request cost.
 
-use genai_prices::{Calculator, PriceRequest, UsageKey};
 use serde::{Deserialize, Deserializer, de};
 use wire::conversation::Usage;
 
@@ -27,64 +26,130 @@ impl<'de> Deserialize<'de> for Dollars {
     }
 }
 
-/// The table takes tens of milliseconds to decode, so that happens while the model thinks.
-pub(super) fn warm_up(target: &Target) {
-    if uses_table(target) {
-        std::thread::spawn(Calculator::bundled);
-    }
+/// Dollars per million tokens of input, cache reads, cache writes and output.
+type Rates = [f64; 4];
+
+struct Listing {
+    provider: &'static str,
+    model: &'static str,
+    usual: Rates,
+    /// From a prompt of this many tokens on, the whole request costs more.
+    long_from: u64,
+    long: Rates,
 }
+
+/// From the genai-prices database, by Pydantic, under the MIT licence.
+#[allow(clippy::approx_constant, reason = "a price can happen to look like one")]
+const LISTINGS: &[Listing] = include!(concat!(env!("OUT_DIR"), "/prices.rs"));
+
+/// Endings that name another release of the same model, at the same price.
+const RELEASE_WORDS: &[&str] = &["latest", "preview", "exp", "chat", "codex", "max", "v1:0"];
 
 /// The user's own price counts first, then what the provider said that it charged, then the table.
 pub(super) fn cost(target: &Target, usage: &Usage, charged: Option<f64>) -> Option<f64> {
     if let Some(Price { input, output, cache_read, cache_write }) = target.settings.price {
-        let parts = [
-            (usage.input, input),
-            (usage.cache_read, cache_read.unwrap_or(input)),
-            (usage.cache_write, cache_write.unwrap_or(input)),
-            (usage.output, output),
-        ];
-        return Some(parts.iter().map(|(tokens, Dollars(price))| *tokens as f64 * price).sum::<f64>() / 1e6);
+        let rates = [input, cache_read.unwrap_or(input), cache_write.unwrap_or(input), output];
+        return Some(at_rates(usage, rates.map(|Dollars(rate)| rate)));
     }
     let free = target.preset.is_some_and(|preset| preset.is_local).then_some(0.0);
-    charged.filter(|charged| *charged >= 0.0).or(free).or_else(|| listed(target, usage))
+    let provider = target.preset.and_then(|preset| preset.priced_as);
+    charged.filter(|charged| *charged >= 0.0).or(free).or_else(|| listed(provider, &target.model, usage))
 }
 
-fn uses_table(target: &Target) -> bool {
-    // Behind a provider of the user's own, only the makers' names can be recognised.
-    let is_known_family =
-        ["claude", "gpt-", "gemini", "grok", "deepseek"].iter().any(|family| target.model.contains(family));
-    target.settings.price.is_none()
-        && target.preset.map_or(is_known_family, |preset| preset.priced_as.is_some())
+fn at_rates(usage: &Usage, rates: Rates) -> f64 {
+    let tokens = [usage.input, usage.cache_read, usage.cache_write, usage.output];
+    tokens.iter().zip(rates).map(|(tokens, rate)| *tokens as f64 * rate).sum::<f64>() / 1e6
 }
 
-fn listed(target: &Target, usage: &Usage) -> Option<f64> {
-    let counts = [
-        (UsageKey::INPUT_TOKENS, usage.prompt()),
-        (UsageKey::CACHE_READ_TOKENS, usage.cache_read),
-        (UsageKey::CACHE_WRITE_TOKENS, usage.cache_write),
-        (UsageKey::OUTPUT_TOKENS, usage.output),
-    ];
-    let usage = genai_prices::Usage::from(counts.map(|(key, tokens)| (key, tokens as f64)));
-    let calculator = uses_table(target).then(Calculator::bundled)?;
-    let anywhere = || PriceRequest::new(&target.model, &usage);
-    let here = target.preset.and_then(|preset| Some(anywhere().with_provider_id(preset.priced_as?)));
-    here.into_iter()
-        .chain([anywhere()])
-        .find_map(|request| Some(calculator.calculate(&request).ok()?.total_price))
+fn listed(provider: Option<&str>, model: &str, usage: &Usage) -> Option<f64> {
+    let model = model.to_lowercase();
+    // Bedrock puts the maker, and perhaps a region, before the name.
+    let bare =
+        ["anthropic.", "openai."].iter().find_map(|maker| Some(model.split_once(maker)?.1)).unwrap_or(&model);
+    let matching = LISTINGS
+        .iter()
+        .filter(|listing| is_release_of(&model, listing.model) || is_release_of(bare, listing.model));
+    let listing =
+        matching.rev().max_by_key(|listing| (Some(listing.provider) == provider, listing.model.len()))?;
+    Some(at_rates(usage, if usage.prompt() >= listing.long_from { listing.long } else { listing.usual }))
+}
+
+fn is_release_of(name: &str, listed: &str) -> bool {
+    let listed = listed.strip_suffix("-latest").unwrap_or(listed);
+    let Some((start, rest)) = name.split_at_checked(listed.len()) else { return false };
+    let is_separator = |b| matches!(b, b'.' | b'-');
+    // A single digit would be another version, not a date.
+    let is_release = |word: &str| {
+        RELEASE_WORDS.contains(&word) || word.len() > 1 && word.bytes().all(|b| b.is_ascii_digit())
+    };
+    start
+        .bytes()
+        .zip(listed.bytes())
+        .all(|(a, b)| a == b.to_ascii_lowercase() || is_separator(a) && is_separator(b))
+        && (rest.is_empty()
+            || rest.strip_prefix(['-', '@']).is_some_and(|rest| rest.split('-').all(is_release)))
 }
 
 #[cfg(test)]
 mod tests {
+    use genai_prices::{PriceRequest, UsageKey};
+
     use super::super::presets::PRESETS;
     use super::*;
 
+    fn usage(input: u64) -> Usage {
+        Usage { input, cache_read: 20_000, cache_write: 3000, output: 500, reasoning: 0 }
+    }
+
+    #[test]
+    fn the_table_agrees_with_the_database_that_it_came_from() {
+        let models = [
+            ("anthropic", "claude-sonnet-4-5-20250929"),
+            ("anthropic", "claude-opus-5-5"),
+            ("anthropic", "claude-3-5-haiku-20241022"),
+            ("openai", "gpt-5-codex"),
+            ("openai", "gpt-5-mini-2025-08-07"),
+            ("openai", "gpt-5.4"),
+            ("openai", "gpt-4o"),
+            ("google", "gemini-2.5-pro"),
+            ("google", "gemini-2.5-flash-lite"),
+        ];
+        for ((provider, model), input) in
+            models.into_iter().flat_map(|model| [10, 177_000, 177_001, 900_000].map(|input| (model, input)))
+        {
+            let usage = usage(input);
+            let counts = [
+                (UsageKey::INPUT_TOKENS, usage.prompt()),
+                (UsageKey::CACHE_READ_TOKENS, usage.cache_read),
+                (UsageKey::CACHE_WRITE_TOKENS, usage.cache_write),
+                (UsageKey::OUTPUT_TOKENS, usage.output),
+            ];
+            let counts = genai_prices::Usage::from(counts.map(|(key, tokens)| (key, tokens as f64)));
+            let expected =
+                genai_prices::calculate(&PriceRequest::new(model, &counts).with_provider_id(provider))
+                    .unwrap();
+            for provider in [Some(provider), None] {
+                let ours = listed(provider, model, &usage).unwrap();
+                assert!(
+                    (ours - expected.total_price).abs() < 1e-7,
+                    "{model} at {input}: {ours}, not {}",
+                    expected.total_price
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn an_unknown_model_or_version_is_unpriced_and_not_free() {
+        for model in ["coder", "gpt-5.99", "claude-opus-5-9", "gpt-5-ultra"] {
+            assert_eq!(listed(Some("openai"), model, &usage(1)), None, "{model}");
+        }
+    }
+
     #[test]
     fn every_default_model_has_a_price_so_that_the_default_budget_binds() {
-        for preset in PRESETS {
-            let (Some(model), Some(provider)) = (preset.default_model, preset.priced_as) else { continue };
-            let usage = genai_prices::Usage::from([(UsageKey::INPUT_TOKENS, 1000.0)]);
-            let price = genai_prices::calculate(&PriceRequest::new(model, &usage).with_provider_id(provider));
-            assert!(price.is_ok_and(|price| price.total_price > 0.0), "{provider}/{model}");
+        for (preset, model) in PRESETS.iter().filter_map(|preset| Some((preset, preset.default_model?))) {
+            assert!(listed(preset.priced_as, model, &usage(1)).is_some_and(|cost| cost > 0.0), "{model}");
         }
     }
 }

@@ -127,9 +127,7 @@ impl Remote {
         let before = patience(SILENCE_BEFORE_REPLY);
         let response = timeout(before, self.upstream.send(request)).await.map_err(|_| stalled(before))?;
         let (head, body) = response.map_err(|error| unanswered(&error))?.into_parts();
-        if !self.has_replied {
-            price::warm_up(&self.target);
-        }
+
         let kind =
             head.headers.get(header::CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).unwrap_or_default();
         if !head.status.is_success() || kind.starts_with("application/json") || kind.starts_with("text/html")
