@@ -29,7 +29,9 @@ pub struct Conversation<'a, 's> {
     steps: u32,
     spent: f64,
     received_bytes: usize,
+    /// The latest reply, after any that it carries on from.
     last_text: String,
+    is_continued: bool,
 }
 
 /// What comes of one request.
@@ -61,6 +63,7 @@ impl<'a, 's> Conversation<'a, 's> {
             spent: 0.0,
             received_bytes: 0,
             last_text: String::new(),
+            is_continued: false,
         };
         let time = Duration::from_secs(u64::from(limits.minutes.get()) * 60);
         let out_of_time =
@@ -148,7 +151,10 @@ impl<'a, 's> Conversation<'a, 's> {
         let Completion { reply, usage, cost } = self.model.complete(transcript, &mut progress).await?;
         recorded?;
         let response = Response::Calls { calls: reply.calls().cloned().collect(), cut_off: reply.cut_off };
-        self.last_text = reply.text();
+        if !std::mem::replace(&mut self.is_continued, reply.cut_off && reply.calls().next().is_none()) {
+            self.last_text.clear();
+        }
+        self.last_text += &(reply.text() + "\n");
         session.record(Event::Reply { reply, usage, cost })?;
         if cost.is_none() && self.steps == 0 {
             let name = self.model.name();

@@ -94,6 +94,12 @@ impl Session<'_> {
     /// Records the checkpoint, and frees whatever it makes unnecessary.
     pub(super) fn keep(&mut self, checkpoint: Checkpoint) -> Result<()> {
         let in_place = checkpoint.in_place;
+        // First, since a full disk may have no room for the record until then.
+        if checkpoint.has_work() {
+            remove_tree(&self.storage.sandbox())?;
+        } else {
+            self.storage.remove_workspace().and_then(|()| self.storage.remove_changes())?;
+        }
         let left_out =
             checkpoint.left_out.iter().filter(|name| !ROUTINE.iter().any(|end| name.ends_with(end)));
         let left_out: Vec<_> = left_out.filter(|_| !in_place).collect();
@@ -114,10 +120,9 @@ impl Session<'_> {
             has_work: checkpoint.has_work(),
             outputs: outputs.collect(),
         })?;
-        match (checkpoint.has_work(), in_place) {
-            (false, _) => self.storage.remove_workspace().and_then(|()| self.storage.remove_changes()),
-            (true, false) => remove_tree(&self.storage.sandbox()),
-            (true, true) => crate::commands::apply::land(self, &checkpoint).map(drop),
+        if in_place && checkpoint.has_work() {
+            crate::commands::apply::land(self, &checkpoint)?;
         }
+        Ok(())
     }
 }

@@ -162,8 +162,10 @@ impl<'a> Running<'a> {
             () = signals.stopping() => Err(anyhow!("interrupted again")),
         };
         if let Err(error) = saved {
-            let hint = format!("the workspace is kept; `steading diff {}` tries again", session.id());
-            let error = error.context("could not save the session's changes").context(diagnostic::Hint(hint));
+            let hint = format!("`steading diff {}` tries again", session.id());
+            let error = error
+                .context("could not save the session's changes yet; its workspace is kept")
+                .context(diagnostic::Hint(hint));
             match ending {
                 Ending::Failed(..) | Ending::Interrupted => screen::report(&error),
                 _ => ending = Ending::Failed(error, failed),

@@ -2,13 +2,15 @@
 
 use std::{fmt, io};
 
+const HINT_LABEL: &str = "hint: ";
+
 /// What the user can do about an error. It travels in the cause chain, and is printed last.
 #[derive(Debug)]
 pub struct Hint(pub String);
 
 impl fmt::Display for Hint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
+        write!(f, "{HINT_LABEL}{}", self.0)
     }
 }
 
@@ -51,10 +53,13 @@ impl Report {
     pub fn of(error: &anyhow::Error) -> Self {
         let hint = error.downcast_ref::<Hint>().map(|hint| hint.0.clone());
         let mut chain: Vec<String> = error.chain().map(ToString::to_string).collect();
-        chain.retain(|line| Some(line) != hint.as_ref());
+        let is_full = is_full_disk(error)
+            || chain.iter().any(|line| line.strip_prefix(HINT_LABEL) == Some(FULL_DISK_HINT));
+        // Only the outermost hint is given.
+        chain.retain(|line| !line.starts_with(HINT_LABEL));
         // Some libraries repeat their source in their own message.
         chain.dedup_by(|cause, effect| effect.ends_with(cause.as_str()));
-        let hint = if is_full_disk(error) { Some(FULL_DISK_HINT.to_owned()) } else { hint };
+        let hint = if is_full { Some(FULL_DISK_HINT.to_owned()) } else { hint };
         let mut chain = chain.into_iter();
         Self { what: chain.next().unwrap_or_default(), causes: chain.collect(), hint }
     }

@@ -28,9 +28,8 @@ impl Git<'_> {
             && self.git_dir().join("HEAD").exists()
     }
 
-    pub(crate) async fn tracked_but_ignored(&self) -> Result<Vec<RelativePath>> {
-        let listing =
-            self.output(&["ls-files", "-z", "--cached", "--ignored", "--exclude-standard"], "").await?;
+    pub(crate) async fn tracked(&self) -> Result<Vec<RelativePath>> {
+        let listing = self.output(&["ls-files", "-z"], "").await?;
         let paths =
             listing.split(|&b| b == 0).map(|name| RelativePath::within(self.start.folder.as_ref(), name));
         Ok(paths.flatten().collect())

@@ -47,11 +47,8 @@ async fn report(survey: &Survey, stream: &mut Stream, processes: &Processes) -> 
             continue;
         }
         // Broken metadata must not cost the files too.
-        let commits = async {
-            changes.forced.extend(git.tracked_but_ignored().await?);
-            git.send_commits(index, stream).await
-        };
-        if let Err(error) = commits.await {
+        changes.tracked.extend(git.tracked().await.unwrap_or_default());
+        if let Err(error) = git.send_commits(index, stream).await {
             frame::send(stream, &Found::CommitsLost { repository: index, reason: format!("{error:#}") })
                 .await?;
         }
@@ -88,7 +85,8 @@ struct Changes<'a> {
     unseen: BTreeMap<RelativePath, Stamp>,
     /// What was ignored at the start stays so, whatever became of the rules.
     ignored: BTreeMap<RelativePath, Option<Stamp>>,
-    forced: BTreeSet<RelativePath>,
+    /// What git now tracks counts, even where it is ignored.
+    tracked: BTreeSet<RelativePath>,
     keeps_ignored: bool,
     files: Vec<(RelativePath, Mode)>,
     left_out: Vec<String>,
@@ -101,7 +99,7 @@ impl<'a> Changes<'a> {
             repositories: &[],
             unseen: BTreeMap::new(),
             ignored: BTreeMap::new(),
-            forced: BTreeSet::new(),
+            tracked: BTreeSet::new(),
             keeps_ignored: false,
             files: Vec::new(),
             left_out: Vec::new(),
@@ -124,7 +122,7 @@ impl Visitor for Changes<'_> {
         let ignored = (ignored || at_start.is_some() || is_inside_ignored) && !self.keeps_ignored;
         if kind == Kind::Folder {
             let holds_source = self.unseen.range(path.descendants()).next().is_some()
-                || self.forced.range(path.descendants()).next().is_some();
+                || self.tracked.range(path.descendants()).next().is_some();
             if ignored && !holds_source {
                 if at_start.is_none() && !is_inside_ignored {
                     self.left_out.push(format!("{path}/"));
@@ -138,7 +136,7 @@ impl Visitor for Changes<'_> {
         let Ok(metadata) = self.root.join(path).symlink_metadata() else { return false };
         let stamp = Some(Stamp::of(&metadata));
         let known = self.unseen.remove(path);
-        if known.is_none() && ignored && !self.forced.contains(path) {
+        if known.is_none() && ignored && !self.tracked.contains(path) {
             if at_start.flatten() != stamp && !is_inside_ignored {
                 self.left_out.push(path.to_string());
             }

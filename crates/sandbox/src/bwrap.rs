@@ -112,7 +112,7 @@ fn start(spec: &Spec, program: &Path, view: &View, shared: Option<&Path>, spawn:
 
     let uses_overlays = spec.overlays && overlays.is_needed();
     let prepare = move || {
-        close_inherited_descriptors();
+        crate::close_inherited_descriptors();
         files.iter().try_for_each(|file| rustix::io::fcntl_setfd(file, FdFlags::empty()))?;
         if uses_overlays { overlays.mount() } else { Ok(()) }
     };
@@ -125,12 +125,6 @@ fn in_memory(text: &str) -> io::Result<File> {
     let mut file = File::from(rustix::fs::memfd_create(c"file", MemfdFlags::CLOEXEC)?);
     file.write_all(text.as_bytes())?;
     file.rewind().map(|()| file)
-}
-
-/// Whatever our own parent left open, such as a file or an agent's socket, must not come along.
-fn close_inherited_descriptors() {
-    // SAFETY: the call takes no pointers, and only marks descriptors to be closed by exec.
-    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
 }
 
 /// Also returns the real path of the home folder.

@@ -126,7 +126,15 @@ impl Spec {
         };
         let process = match self.backend {
             Backend::Bwrap => bwrap::launch(self, &spawn),
-            Backend::Host => spawn(Command::new(&self.guest).arg(GUEST_COMMAND)).map_err(Into::into),
+            Backend::Host => {
+                let mut command = Command::new(&self.guest);
+                let prepare = || {
+                    close_inherited_descriptors();
+                    Ok(())
+                };
+                // SAFETY: the closure makes one system call; it neither allocates nor takes a lock.
+                spawn(unsafe { command.arg(GUEST_COMMAND).pre_exec(prepare) }).map_err(Into::into)
+            }
         };
         let setup = Setup {
             environment: environment::variables(self),
@@ -136,6 +144,12 @@ impl Spec {
         let process = process.with_context(|| could_not_start(self.backend))?;
         Ok(Launched { backend: self.backend, process, socket: ours, setup })
     }
+}
+
+/// Whatever our own parent left open, such as a file or an agent's socket, must not come along.
+fn close_inherited_descriptors() {
+    // SAFETY: the call takes no pointers, and only marks descriptors to be closed by exec.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
 }
 
 fn could_not_start(backend: Backend) -> &'static str {

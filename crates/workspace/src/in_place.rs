@@ -2,6 +2,8 @@
 //! redirect it to protect them one by one. So the sandbox gets a stand-in for all of it, and its
 //! commits are brought over afterwards.
 
+use std::fs::Permissions;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -97,11 +99,16 @@ impl Manifest {
     /// Renames every `.git` that the sandbox made in the real folder, since the user's git would obey
     /// it. Returns the new names. Nothing may still run in the sandbox.
     pub fn disarm_new_repositories(&self) -> Result<Vec<PathBuf>> {
-        let mut renamed = Vec::new();
+        let (mut renamed, mut closed) = (Vec::new(), Vec::new());
         let mut folders =
             Vec::from_iter((self.in_place && self.backend.isolates()).then(|| self.project.clone()));
         let is_ours = |path: &Path| self.foreign.iter().any(|foreign| path == foreign);
         while let Some(folder) = folders.pop() {
+            // The sandbox could hide one in a folder that can be entered but not listed or changed.
+            let mode = folder.symlink_metadata().map_or(0o700, |metadata| metadata.mode());
+            let is_closed = mode & 0o700 != 0o700
+                && std::fs::set_permissions(&folder, Permissions::from_mode(mode | 0o700)).is_ok();
+            closed.extend(is_closed.then(|| (folder.clone(), mode)));
             let dot_git = folder.join(".git");
             if dot_git.symlink_metadata().is_ok() && !self.git_folders.contains(&folder) {
                 let names = (0..).map(|n| folder.join(format!("{DISARMED_NAME}{}", "_".repeat(n))));
@@ -113,6 +120,9 @@ impl Manifest {
             let entries = folder.read_dir().into_iter().flatten().flatten();
             let inner = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
             folders.extend(inner.map(|entry| entry.path()).filter(|path| *path != dot_git && !is_ours(path)));
+        }
+        for (folder, mode) in closed.into_iter().rev() {
+            fs_err::set_permissions(folder, Permissions::from_mode(mode))?;
         }
         Ok(renamed)
     }

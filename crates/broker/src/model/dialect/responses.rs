@@ -83,42 +83,44 @@ impl Dialect for Responses {
     /// Deltas are only shown. The reply is made of the finished items.
     fn decode(&self, event: &Value, draft: &mut Draft) -> Result<(), Failure> {
         let delta = || event["delta"].as_str().unwrap_or_default().to_owned();
-        let response = &event["response"];
-        let stop = match event["type"].as_str().unwrap_or_default() {
+        match event["type"].as_str().unwrap_or_default() {
             "response.output_text.delta" | "response.refusal.delta" => {
-                return Ok(draft.unshown.push(Progress::Text(delta())));
+                draft.unshown.push(Progress::Text(delta()))
             }
             "response.reasoning_summary_text.delta" | "response.reasoning_text.delta" => {
-                return Ok(draft.unshown.push(Progress::Thinking(delta())));
+                draft.unshown.push(Progress::Thinking(delta()))
             }
-            "response.output_item.done" => return Ok(add_item(&event["item"], draft)),
-            "response.completed" => Stop::Finished,
-            "response.incomplete" => match response["incomplete_details"]["reason"].as_str() {
-                Some("content_filter") => {
-                    return Err(Failure::new(Kind::Refused, "a content filter stopped the reply"));
-                }
-                _ => Stop::OutputLimit,
-            },
-            "response.failed" => return Err(Failure::from_event(response)),
+            "response.output_item.done" => add_item(&event["item"], draft),
+            "response.completed" => finish(&event["response"], Stop::Finished, draft),
+            "response.incomplete"
+                if event["response"]["incomplete_details"]["reason"] == "content_filter" =>
+            {
+                return Err(Failure::new(Kind::Refused, "a content filter stopped the reply"));
+            }
+            "response.incomplete" => finish(&event["response"], Stop::OutputLimit, draft),
+            "response.failed" => return Err(Failure::from_event(&event["response"])),
             kind if kind == "error" || !event["error"].is_null() => return Err(Failure::from_event(event)),
-            _ => return Ok(()),
-        };
-        if draft.blocks.is_empty() {
-            list(&response["output"]).iter().for_each(|item| add_item(item, draft));
+            _ => {}
         }
-        let usage = &response["usage"];
-        let cache_read = count(&usage["input_tokens_details"]["cached_tokens"]);
-        let cache_write = count(&usage["input_tokens_details"]["cache_write_tokens"]);
-        draft.usage = Usage {
-            input: count(&usage["input_tokens"]).saturating_sub(cache_read).saturating_sub(cache_write),
-            cache_read,
-            cache_write,
-            output: count(&usage["output_tokens"]),
-            reasoning: count(&usage["output_tokens_details"]["reasoning_tokens"]),
-        };
-        (draft.stop, draft.is_over) = (Some(stop), true);
         Ok(())
     }
+}
+
+fn finish(response: &Value, stop: Stop, draft: &mut Draft) {
+    if draft.blocks.is_empty() {
+        list(&response["output"]).iter().for_each(|item| add_item(item, draft));
+    }
+    let usage = &response["usage"];
+    let cache_read = count(&usage["input_tokens_details"]["cached_tokens"]);
+    let cache_write = count(&usage["input_tokens_details"]["cache_write_tokens"]);
+    draft.usage = Usage {
+        input: count(&usage["input_tokens"]).saturating_sub(cache_read).saturating_sub(cache_write),
+        cache_read,
+        cache_write,
+        output: count(&usage["output_tokens"]),
+        reasoning: count(&usage["output_tokens_details"]["reasoning_tokens"]),
+    };
+    (draft.stop, draft.is_over) = (Some(stop), true);
 }
 
 fn message(role: &str, kind: &str, text: &str) -> Value {

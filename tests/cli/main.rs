@@ -1,0 +1,17 @@
+//! The built executable, driven as a user would drive it, in real sandboxes.
+#![allow(clippy::unwrap_used, reason = "a test's helpers fail the test")]
+
+mod agent;
+mod apply;
+mod commits;
+mod conformance;
+mod faults;
+mod hostile;
+mod in_place;
+mod isolation;
+mod models;
+mod record;
+mod rig;
+mod terminal;
+mod toolchains;
+mod workspace;
