@@ -4,8 +4,9 @@ use std::ffi::OsString;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
 
+use broker::policy::{Host, Rule};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{Args, Parser, Subcommand, ValueHint};
+use clap::{ArgGroup, Args, Parser, Subcommand, ValueHint};
 use sandbox::Backend;
 
 use crate::config::Dollars;
@@ -38,6 +39,13 @@ pub enum Command {
     Ls(Ls),
     /// Remove a session's files; its log stays
     Rm(Rm),
+    /// Add a network rule, or answer the questions that wait
+    Allow(Allow),
+    /// Store the secrets that sandboxes may use without seeing them
+    #[command(subcommand)]
+    Secret(Secret),
+    /// Show this project's steading.toml, and let it take effect
+    Trust(Trust),
     /// Check that everything works, and say how to fix what does not
     Doctor(Doctor),
     /// Print a completion script for a shell
@@ -52,13 +60,13 @@ pub struct Run {
     #[arg(long, value_name = "PROVIDER/MODEL")]
     pub model: Option<String>,
     /// Stop after this many replies of the model [default: 1000]
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = count)]
     pub max_steps: Option<NonZeroU32>,
     /// Stop once this much is spent [default: 20]
     #[arg(long, value_name = "DOLLARS")]
     pub max_cost: Option<Dollars>,
     /// Stop after this long [default: 240]
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = count)]
     pub max_minutes: Option<NonZeroU32>,
     #[command(flatten)]
     pub sandbox: SandboxFlags,
@@ -88,6 +96,12 @@ pub struct SandboxFlags {
     /// Let in a file or folder that would be withheld as a secret
     #[arg(long, value_name = "PATH")]
     pub include: Vec<PathBuf>,
+    /// Allow requests, as in "GET https://example.com/**"
+    #[arg(long, value_name = "RULE")]
+    pub allow: Vec<Rule>,
+    /// Let it use this secret, where the secret's own rules allow
+    #[arg(long = "secret", value_name = "NAME")]
+    pub secrets: Vec<String>,
 }
 
 #[derive(Debug, Args)]
@@ -118,6 +132,92 @@ pub struct Log {
     /// Print the model's replies as a recording, for `--model replay/FILE`
     #[arg(long, conflicts_with = "follow")]
     pub replay: bool,
+    /// List every request, and what was decided
+    #[arg(long, conflicts_with = "replay")]
+    pub network: bool,
+    /// Sum up: files, cost, hosts, secrets, outside writes and denials
+    #[arg(long, conflicts_with_all = ["follow", "replay", "network"])]
+    pub receipt: bool,
+}
+
+#[derive(Debug, Args)]
+#[command(group = ArgGroup::new("scope").args(["project", "always", "session"]))]
+pub struct Allow {
+    /// METHODS URL, as in "GET,POST https://api.example.com/v1/**". READ means GET, HEAD and git fetch
+    #[arg(value_name = "RULE")]
+    pub rules: Vec<Rule>,
+    /// Allow reading from the registries that your npm, pip, cargo and apt use
+    #[arg(long, conflicts_with_all = ["deny", "once"])]
+    pub registries: bool,
+    /// Let this host have a private address
+    #[arg(long, value_name = "HOST", value_parser = Host::parse, conflicts_with = "deny")]
+    pub private: Vec<Host>,
+    /// Deny what the rules match, whatever else allows it
+    #[arg(long)]
+    pub deny: bool,
+    /// Take the grants back
+    #[arg(long)]
+    pub remove: bool,
+    /// List the grants that hold here
+    #[arg(long, conflicts_with_all = ["rules", "registries", "private", "deny", "remove"])]
+    pub list: bool,
+    /// For one request of the running session
+    #[arg(long, conflicts_with_all = ["project", "always", "deny"], help_heading = "Scope")]
+    pub once: bool,
+    /// For the running session, or for the one that is named
+    #[arg(long, value_name = "ID", require_equals = true, help_heading = "Scope")]
+    pub session: Option<Option<String>>,
+    /// For this project, which is the default
+    #[arg(long, help_heading = "Scope")]
+    pub project: bool,
+    /// For every project
+    #[arg(long, help_heading = "Scope")]
+    pub always: bool,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Secret {
+    /// Store a secret that is read from the input, or where to get it
+    Set(Box<SetSecret>),
+    /// List the secrets and their rules, without their values
+    Ls,
+    /// Remove a stored secret
+    Rm { name: String },
+}
+
+#[derive(Debug, Args)]
+#[command(group = ArgGroup::new("source").args(["from_env", "from_file", "from_command"]))]
+pub struct SetSecret {
+    /// github, gitlab and notion come with rules
+    pub name: String,
+    /// Read it from this variable at each start
+    #[arg(long, value_name = "VARIABLE")]
+    pub from_env: Option<String>,
+    /// Read it from this file at each start
+    #[arg(long, value_name = "PATH")]
+    pub from_file: Option<PathBuf>,
+    /// Run this at each start, as in "gh auth token"
+    #[arg(long, value_name = "COMMAND")]
+    pub from_command: Option<String>,
+    /// Where it may be sent
+    #[arg(long, value_name = "RULE")]
+    pub allow: Vec<Rule>,
+    /// The refs that it may push to, as in "refs/heads/agent/**"
+    #[arg(long, value_name = "REFS")]
+    pub push: Vec<String>,
+    /// The variable that holds its placeholder inside [default: its name, in capitals]
+    #[arg(long, value_name = "VARIABLE")]
+    pub env: Option<String>,
+    /// Take this service's rules under another name
+    #[arg(long, value_parser = ["github", "gitlab", "notion"])]
+    pub preset: Option<String>,
+}
+
+#[derive(Debug, Args)]
+pub struct Trust {
+    /// Take the trust back
+    #[arg(long)]
+    pub revoke: bool,
 }
 
 #[derive(Debug, Args)]
@@ -151,4 +251,8 @@ fn backend() -> impl TypedValueParser<Value = Backend> {
     let named =
         |name: String| Backend::ALL.into_iter().find(|backend| backend.name() == name).unwrap_or_default();
     PossibleValuesParser::new(Backend::ALL.map(Backend::name)).map(named)
+}
+
+fn count(text: &str) -> Result<NonZeroU32, &'static str> {
+    text.parse().map_err(|_| "expected a whole number, 1 or more")
 }

@@ -1,13 +1,17 @@
 //! One module a command. Each returns its exit status.
 
+mod allow;
 pub mod apply;
 mod diff;
 mod doctor;
 mod exec;
 mod log;
 mod ls;
+mod receipt;
 mod rm;
 mod run;
+mod secret;
+mod trust;
 
 use anyhow::Result;
 use clap::CommandFactory;
@@ -23,6 +27,9 @@ pub async fn run(Cli { command, json }: Cli) -> Result<u8> {
         Command::Exec(flags) => return exec::run(&Home::open()?, flags, json).await,
         Command::Doctor(flags) => return doctor::run(&Home::open()?, flags, json).await,
         Command::Rm(flags) => return rm::run(&Home::open()?, flags, json).await,
+        Command::Trust(flags) => return trust::run(&Home::open()?, flags, json).await,
+        Command::Allow(flags) => allow::run(&Home::open()?, flags, json).await?,
+        Command::Secret(command) => secret::run(&Home::open()?, command, json).await?,
         Command::Diff(flags) => diff::run(&Home::open()?, flags, json).await?,
         Command::Apply(flags) => apply::run(&Home::open()?, flags, json).await?,
         Command::Log(flags) => log::run(&Home::open()?, flags, json).await?,

@@ -8,17 +8,20 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result, anyhow};
 use broker::model::{Catalog, Model, ModelSettings, ProviderSettings};
-use broker::{Upstream, UpstreamSettings};
+use broker::policy::{Host, Mode, Rule, SecretSettings, Size};
+use broker::{Cap, Caps, Source, Sources, UpstreamSettings};
 use diagnostic::{Advise, nearest};
 use sandbox::Backend;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use wire::Confinement;
-use wire::conversation::Tools;
+use wire::conversation::{SearchEngine, Tools};
 
 use crate::mount::NamedMount;
 
 const DEFAULT_PROCESSES: u64 = 4096;
+const BRAVE_URL: &str = "https://api.search.brave.com/res/v1/web/search";
+const BRAVE_VARIABLES: [&str; 2] = ["BRAVE_API_KEY", "BRAVE_SEARCH_API_KEY"];
 const LEAST_MEMORY: u64 = 16 << 20;
 
 #[derive(Debug, Default, Deserialize)]
@@ -32,21 +35,58 @@ pub struct Config {
     pub sandbox: Sandbox,
     pub workspace: Workspace,
     pub network: Network,
+    pub secrets: BTreeMap<String, SecretSettings>,
+    search: Option<Search>,
 }
 
-/// When a run of the agent is stopped.
 #[derive(Debug, Clone, Copy, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
     pub steps: NonZeroU32,
-    pub cost: Dollars,
     pub minutes: NonZeroU32,
+    /// These two are for each session.
+    cost: Dollars,
+    tokens: u64,
+    agent: DailyLimits,
+    day: DailyLimits,
+}
+
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct DailyLimits {
+    cost: Dollars,
+    tokens: u64,
 }
 
 impl Default for Limits {
     fn default() -> Self {
-        let count = |count| NonZeroU32::new(count).unwrap_or(NonZeroU32::MIN);
-        Self { steps: count(1000), cost: Dollars(20.0), minutes: count(240) }
+        let (count, daily) =
+            (|count| NonZeroU32::new(count).unwrap_or(NonZeroU32::MIN), DailyLimits::default());
+        Self {
+            steps: count(1000),
+            minutes: count(240),
+            cost: Dollars(20.0),
+            tokens: 50_000_000,
+            agent: daily,
+            day: daily,
+        }
+    }
+}
+
+impl Default for DailyLimits {
+    fn default() -> Self {
+        Self { cost: Dollars(100.0), tokens: 250_000_000 }
+    }
+}
+
+impl Limits {
+    pub fn caps(&self) -> Caps {
+        let cap = |DailyLimits { cost: Dollars(cost), tokens }| Cap { cost, tokens };
+        Caps {
+            session: Cap { cost: self.cost.0, tokens: self.tokens },
+            agent: cap(self.agent),
+            day: cap(self.day),
+        }
     }
 }
 
@@ -55,8 +95,8 @@ impl Default for Limits {
 pub struct Sandbox {
     pub backend: Backend,
     pub mounts: Vec<NamedMount>,
-    memory: Option<Size>,
-    processes: Option<NonZeroU64>,
+    pub memory: Option<Size>,
+    pub processes: Option<NonZeroU64>,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -69,8 +109,39 @@ pub struct Workspace {
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Network {
+    pub mode: Mode,
+    pub allow: Vec<Rule>,
+    pub deny: Vec<Rule>,
+    pub private: Vec<Host>,
+    pub max_request_size: Option<Size>,
+    pub max_response_size: Option<Size>,
     extra_ca: Option<PathBuf>,
     hosts: BTreeMap<String, IpAddr>,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Search {
+    pub engine: SearchEngine,
+    url: Option<String>,
+    api_key: Option<Sources>,
+}
+
+impl Search {
+    pub fn url(&self) -> Result<String> {
+        match (self.engine, self.url.as_deref().map(|url| url.trim_end_matches('/'))) {
+            (SearchEngine::Brave, url) => Ok(url.unwrap_or(BRAVE_URL).to_owned()),
+            (SearchEngine::Searxng, Some(url)) => Ok(format!("{}/search", url.trim_end_matches("/search"))),
+            (SearchEngine::Searxng, None) => {
+                Err(anyhow!("[search] has no `url`")).hint("give the address of your SearXNG")
+            }
+        }
+    }
+
+    pub fn key(&self) -> Option<Sources> {
+        let usual = || Sources(BRAVE_VARIABLES.map(|name| Source::Env(name.into())).into());
+        self.api_key.clone().or((self.engine == SearchEngine::Brave).then(usual))
+    }
 }
 
 impl Config {
@@ -87,12 +158,23 @@ impl Config {
         }
     }
 
-    /// `base` is the config file's folder.
     pub fn model(&self, name: Option<&str>, base: &Path) -> Result<Model> {
+        Model::open(name.or(self.model.as_deref()), &self.catalog(base))
+    }
+
+    /// Here and elsewhere, `base` is the config file's folder.
+    pub fn catalog<'a>(&'a self, base: &'a Path) -> Catalog<'a> {
+        Catalog { providers: &self.providers, models: &self.models, base }
+    }
+
+    pub fn upstream(&self, base: &Path) -> UpstreamSettings {
         let extra_ca = self.network.extra_ca.as_ref().map(|file| broker::configured_path(file, base));
-        let upstream = Upstream::new(UpstreamSettings { extra_ca, hosts: self.network.hosts.clone() })?;
-        let catalog = Catalog { providers: &self.providers, models: &self.models, base };
-        Model::open(name.or(self.model.as_deref()), &catalog, upstream)
+        UpstreamSettings { extra_ca, hosts: self.network.hosts.clone() }
+    }
+
+    /// Only by the config's word: a search lets text out of the sandbox without any question.
+    pub fn search(&self) -> Option<&Search> {
+        self.search.as_ref().filter(|_| self.tools.web_search)
     }
 }
 
@@ -103,14 +185,16 @@ impl Sandbox {
             info.totalram * u64::from(info.mem_unit)
         };
         Confinement {
-            memory_bytes: self.memory.map_or_else(|| machine() / 4 * 3, |Size(bytes)| bytes),
+            memory_bytes: self
+                .memory
+                .map_or_else(|| machine() / 4 * 3, |Size(bytes)| bytes.max(LEAST_MEMORY)),
             processes: self.processes.map_or(DEFAULT_PROCESSES, Into::into),
         }
     }
 }
 
 /// Never quotes the line: it may hold a secret that was put there by mistake.
-fn parse<T: DeserializeOwned>(text: &str, file: &Path) -> Result<T> {
+pub fn parse<T: DeserializeOwned>(text: &str, file: &Path) -> Result<T> {
     let error = match toml::from_str(text) {
         Ok(parsed) => return Ok(parsed),
         Err(error) => error,
@@ -158,19 +242,6 @@ impl FromStr for Dollars {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         text.trim_start_matches('$').parse().unwrap_or(f64::NAN).try_into()
-    }
-}
-
-#[derive(Debug, Clone, Copy, Deserialize)]
-#[serde(try_from = "String")]
-struct Size(u64);
-
-impl TryFrom<String> for Size {
-    type Error = &'static str;
-
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        let bytes = parse_size::parse_size(text).ok().filter(|&bytes| bytes >= LEAST_MEMORY);
-        bytes.map(Self).ok_or("expected a size of at least 16 MiB, such as \"8 GiB\"")
     }
 }
 

@@ -4,6 +4,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use broker::OverBudget;
 use broker::model::{Completion, Model, Progress, Transcript};
 use store::Event;
 use wire::conversation::{Request, Response, Task};
@@ -13,7 +14,6 @@ use wire::{Open, frame, limits};
 use crate::config::Limits;
 use crate::ending::Ending;
 use crate::screen::BOLD;
-use crate::screen::text::dollars;
 use crate::session::Running;
 use crate::terminal;
 
@@ -27,7 +27,6 @@ pub struct Conversation<'a, 's> {
     may_ask: bool,
     transcript: Option<Transcript>,
     steps: u32,
-    spent: f64,
     received_bytes: usize,
     /// The latest reply, after any that it carries on from.
     last_text: String,
@@ -60,7 +59,7 @@ impl<'a, 's> Conversation<'a, 's> {
             may_ask,
             transcript: None,
             steps: 0,
-            spent: 0.0,
+
             received_bytes: 0,
             last_text: String::new(),
             is_continued: false,
@@ -73,7 +72,13 @@ impl<'a, 's> Conversation<'a, 's> {
 
     async fn serve(mut self, mut stream: Stream) -> Result<Ending> {
         loop {
-            let request = match frame::receive(&mut stream).await {
+            let Running { asker, session, .. } = &mut *self.running;
+            let received = tokio::select! {
+                biased;
+                received = frame::receive(&mut stream) => received,
+                failed = asker.attend(session) => match failed? {},
+            };
+            let request = match received {
                 Ok(request) => request,
                 Err(error) => return Err(self.running.lost_guest(error).await),
             };
@@ -120,6 +125,11 @@ impl<'a, 's> Conversation<'a, 's> {
             (Request::Complete, _) => return self.step().await,
             (Request::Ask(question), _) => return self.ask(question).await,
             (Request::Done, _) => {
+                if self.last_text.trim().is_empty() {
+                    self.running
+                        .session
+                        .warn("the model ended with an empty reply, so the task may be unfinished".into())?;
+                }
                 self.running.session.screen.result(&self.last_text);
                 return Ok(Next::End(Ending::Done));
             }
@@ -128,15 +138,9 @@ impl<'a, 's> Conversation<'a, 's> {
     }
 
     async fn step(&mut self) -> Result<Next> {
-        let Limits { steps, cost, .. } = self.limits;
+        let steps = self.limits.steps;
         if self.steps >= steps.get() {
             return Ok(Next::End(Ending::Limit(format!("reached the limit of {steps} steps (--max-steps)"))));
-        }
-        if self.spent > 0.0 && self.spent >= cost.0 {
-            let (spent, limit) = (dollars(self.spent), dollars(cost.0));
-            return Ok(Next::End(Ending::Limit(format!(
-                "reached the cost limit of {limit}, with {spent} spent (--max-cost)"
-            ))));
         }
 
         let session = &mut self.running.session;
@@ -148,7 +152,13 @@ impl<'a, 's> Conversation<'a, 's> {
             piece => session.screen.stream(&piece),
         };
         let transcript = self.transcript.as_mut().context("the agent spoke out of turn")?;
-        let Completion { reply, usage, cost } = self.model.complete(transcript, &mut progress).await?;
+        let Completion { reply, usage, cost } =
+            match self.model.complete(&self.running.asker.gate, transcript, &mut progress).await {
+                Err(error) => {
+                    return error.downcast().map(|OverBudget(reason)| Next::End(Ending::Limit(reason)));
+                }
+                Ok(completion) => completion,
+            };
         recorded?;
         let response = Response::Calls { calls: reply.calls().cloned().collect(), cut_off: reply.cut_off };
         if !std::mem::replace(&mut self.is_continued, reply.cut_off && reply.calls().next().is_none()) {
@@ -158,10 +168,9 @@ impl<'a, 's> Conversation<'a, 's> {
         session.record(Event::Reply { reply, usage, cost })?;
         if cost.is_none() && self.steps == 0 {
             let name = self.model.name();
-            session.note(format!("no cost limit applies: the price of {name} is not known. Set `price` under [models.\"{name}\"]"))?;
+            session.note(format!("only the token limits apply: the price of {name} is not known. Set `price` under [models.\"{name}\"]"))?;
         }
         self.steps += 1;
-        self.spent += cost.unwrap_or(0.0);
         // The first request did not wait for the copy. Its calls must.
         self.running.ready().await?;
         Ok(Next::Respond(response))
@@ -173,7 +182,7 @@ impl<'a, 's> Conversation<'a, 's> {
         session.record(Event::Question { text: question.clone() })?;
         while terminal::has_person() {
             session.screen.fresh_line().put(BOLD, "> ").show()?;
-            match terminal::read_line().await {
+            match terminal::Keyboard::new()?.line().await {
                 Some(text) if text.is_empty() => {}
                 Some(text) => {
                     return session

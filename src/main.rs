@@ -1,5 +1,6 @@
 //! The `steading` executable: the command line on the host, and the guest inside a sandbox.
 
+mod asking;
 mod cli;
 mod commands;
 mod config;
@@ -7,10 +8,13 @@ mod conversation;
 mod ending;
 mod home;
 mod mount;
+mod network;
+mod project_file;
 mod screen;
 mod session;
 mod signals;
 mod terminal;
+mod vault;
 
 use std::process::ExitCode;
 
@@ -22,7 +26,9 @@ use crate::ending::{BadUsage, status};
 fn main() -> ExitCode {
     let first = std::env::args_os().nth(1).unwrap_or_default();
     if first == sandbox::GUEST_COMMAND {
-        return finish(guest::main().map(|()| status::DONE), status::FAILED, status::FAILED);
+        let arguments: Vec<_> =
+            std::env::args_os().skip(2).map(|word| word.to_string_lossy().into_owned()).collect();
+        return finish(guest::main(&arguments).map(|()| status::DONE), status::FAILED, status::FAILED);
     }
     // Every other code could be the command's own.
     let (failed, bad_usage) = if first == "exec" {

@@ -2,6 +2,7 @@
 //! reaches either without passing [`text::visible`].
 
 mod live;
+pub mod outlet;
 pub mod text;
 pub mod transcript;
 
@@ -66,6 +67,17 @@ impl Page {
     pub fn labelled(&mut self, style: Style, label: &str, text: &str) -> &mut Self {
         let indent = format!("\n{}", " ".repeat(label.chars().count() + 1));
         self.put(style, label).put(PLAIN, " ").line(PLAIN, &text.trim_end().replace('\n', &indent))
+    }
+
+    /// Also ends any style that an attached program left on, such as hidden text.
+    pub fn erase_line(&mut self) -> &mut Self {
+        self.text += "\r\x1b[0m\x1b[K";
+        self
+    }
+
+    pub fn ring(&mut self) -> &mut Self {
+        self.text.push('\x07');
+        self
     }
 
     pub fn warning(&mut self, text: &str) -> &mut Self {

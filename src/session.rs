@@ -1,5 +1,6 @@
 //! A session on the host: its record in the log, its folder, and the lock that says who is using it.
 
+mod blueprint;
 mod lookup;
 mod recovery;
 mod running;
@@ -13,8 +14,9 @@ use diagnostic::problem;
 use store::{Event, Store};
 use workspace::{Project, Storage};
 
+pub use self::blueprint::Blueprint;
 pub use self::lookup::{Lookup, current_project};
-pub use self::running::{Blueprint, Running};
+pub use self::running::Running;
 use crate::home::Home;
 use crate::screen::Live;
 

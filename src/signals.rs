@@ -30,6 +30,14 @@ impl Signals {
         .await
     }
 
+    /// Ignores what comes within `pause`.
+    pub async fn stopping_again(&mut self, pause: std::time::Duration) {
+        let began = std::time::Instant::now();
+        while began.elapsed() < pause {
+            self.stopping().await;
+        }
+    }
+
     pub async fn stopping(&mut self) {
         while !STOPPING.contains(&self.next().await) {}
     }

@@ -88,7 +88,7 @@ fn row(home: &Home, session: &Session) -> [String; 7] {
     ]
 }
 
-fn state(home: &Home, session: &Session) -> &'static str {
+pub fn state(home: &Home, session: &Session) -> &'static str {
     match session.outcome {
         None if is_running(home, session) => "running",
         None => "crashed",

@@ -8,7 +8,7 @@ use workspace::remove_tree;
 use crate::cli::Rm;
 use crate::ending::status;
 use crate::home::Home;
-use crate::screen::{self, BOLD, PLAIN, Page};
+use crate::screen::{self, PLAIN, Page};
 use crate::session::{Lookup, Session};
 use crate::terminal;
 
@@ -33,11 +33,7 @@ pub async fn run(home: &Home, flags: Rm, json: bool) -> Result<u8> {
                 screen::report(&problem(risk, "add --force to remove it anyway"));
                 return Ok(status::NEEDS_PERSON);
             }
-            Page::progress().put(BOLD, &format!("{risk}. Remove it? [y/N] ")).show()?;
-            if !terminal::read_line()
-                .await
-                .is_some_and(|answer| matches!(answer.to_lowercase().as_str(), "y" | "yes"))
-            {
+            if !terminal::confirm(&format!("{risk}. Remove it?")).await? {
                 continue;
             }
         }

@@ -3,13 +3,15 @@
 use std::io::Read;
 
 use anyhow::{Context, Result, ensure};
-use wire::conversation::{Place, Task};
+use broker::policy::Rule;
+use wire::conversation::{Instructions, Place, Search, Task};
 
 use crate::cli::Run;
-use crate::config::Limits;
+use crate::config::{Config, Dollars};
 use crate::conversation::Conversation;
 use crate::ending::{Ending, bad_usage, status};
 use crate::home::Home;
+use crate::network::SEARCH_SECRET;
 use crate::screen::Live;
 use crate::session::{Blueprint, Running, Session};
 use crate::signals::{STOPPING, Signals};
@@ -18,31 +20,23 @@ const TASK_BYTES: usize = 1 << 20;
 
 pub async fn run(home: &Home, flags: Run, json: bool) -> Result<u8> {
     let config = home.config()?;
-    let blueprint = Blueprint::new(home, &config, &flags.sandbox)?;
+    let mut blueprint = Blueprint::new(home, &config, &flags.sandbox, true)?;
+    let cap = &mut blueprint.wiring.caps.session.cost;
+    *cap = flags.max_cost.map_or(*cap, |Dollars(cost)| cost);
     let model = config.model(flags.model.as_deref(), &home.settings).map_err(bad_usage)?;
     let text = task_text(flags.task).map_err(bad_usage)?;
-    let limits = Limits {
-        steps: flags.max_steps.unwrap_or(config.limits.steps),
-        cost: flags.max_cost.unwrap_or(config.limits.cost),
-        minutes: flags.max_minutes.unwrap_or(config.limits.minutes),
-    };
+    let mut limits = config.limits;
+    (limits.steps, limits.minutes) =
+        (flags.max_steps.unwrap_or(limits.steps), flags.max_minutes.unwrap_or(limits.minutes));
 
     let mut signals = Signals::catch(STOPPING)?;
     let store = home.store()?;
     let instructions = blueprint.project.instructions();
     let session = Session::create(home, &store, &blueprint.project, &text, Live::new(json, false))?;
     let mut running = Running::start(session, blueprint, Some(model.name()), status::FAILED).await?;
-    let place = Place {
-        directory: running.spec.directory.display().to_string(),
-        output: running.spec.output_inside().display().to_string(),
-        date: jiff::ZonedDateTime::now().date().to_string(),
-        isolated: running.spec.backend.isolates(),
-        in_place: flags.sandbox.in_place,
-        is_repository: running.is_repository,
-    };
-    let task = Task { text, instructions, tools: config.tools, place };
-
     let work = async {
+        model.warm_up(&running.asker.gate);
+        let task = brief(&running, &config, text, instructions, flags.sandbox.in_place)?;
         if model.is_recording() {
             running
                 .session
@@ -55,6 +49,40 @@ pub async fn run(home: &Home, flags: Run, json: bool) -> Result<u8> {
         () = signals.stopping() => Ending::Interrupted,
     };
     running.finish(ending, &mut signals, status::FAILED).await
+}
+
+/// All that the agent is told.
+fn brief(
+    running: &Running<'_>,
+    config: &Config,
+    text: String,
+    instructions: Vec<Instructions>,
+    in_place: bool,
+) -> Result<Task> {
+    let (spec, gate) = (&running.spec, &running.asker.gate);
+    let policy = gate.policy()?;
+    let own =
+        policy.secrets.iter().filter(|(name, _)| *name != SEARCH_SECRET && gate.placeholder(name).is_some());
+    let place = Place {
+        directory: spec.directory.display().to_string(),
+        output: spec.output_inside().display().to_string(),
+        date: jiff::ZonedDateTime::now().date().to_string(),
+        isolated: spec.backend.isolates(),
+        in_place,
+        is_repository: running.is_repository,
+        has_network: !spec.network.is_sealed,
+        secrets: own
+            .map(|(name, secret)| {
+                (secret.variable(name), secret.rules().iter().map(Rule::to_string).collect())
+            })
+            .collect(),
+    };
+    let placeholder = gate.placeholder(SEARCH_SECRET).map(str::to_owned);
+    let search = config.search().filter(|_| place.has_network);
+    let search = search
+        .map(|search| search.url().map(|url| Search { engine: search.engine, url, placeholder }))
+        .transpose()?;
+    Ok(Task { text, instructions, tools: config.tools, place, search })
 }
 
 fn task_text(argument: String) -> Result<String> {

@@ -10,7 +10,6 @@ use super::transcript::Transcript;
 use super::{DIM, PLAIN, Page, is_capable};
 use crate::terminal;
 
-const ERASE_LINE: &str = "\r\x1b[K";
 /// For a pipe or a file, which has no width of its own.
 const PIPE_COLUMNS: usize = 400;
 
@@ -119,10 +118,10 @@ impl Live {
     /// A page for standard error that starts on an empty line.
     pub fn fresh_line(&mut self) -> Page {
         let mut page = Page::progress();
-        page.text += match std::mem::replace(&mut self.line, Line::Nothing) {
-            Line::Nothing => "",
-            Line::Status => ERASE_LINE,
-            Line::Streamed { .. } => "\n",
+        match std::mem::replace(&mut self.line, Line::Nothing) {
+            Line::Nothing => &mut page,
+            Line::Status => page.erase_line(),
+            Line::Streamed { .. } => page.line(PLAIN, ""),
         };
         if self.is_animated {
             self.transcript.columns = Some(terminal::size(io::stderr()).columns.into());
@@ -136,6 +135,8 @@ impl Live {
             Event::Checkpoint { has_work, outputs, .. } => {
                 *has_work || !outputs.is_empty() || self.transcript.steps > 0
             }
+            // The asker shows it, when there is room.
+            Event::Permission { .. } => false,
             _ if self.is_quiet => false,
             // The person typed these, and the next is followed by a full report.
             Event::Message { .. } | Event::Answer { .. } | Event::Applied { .. } => false,

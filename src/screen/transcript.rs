@@ -80,6 +80,9 @@ impl Transcript {
             Event::ToolCall(call) => self.call(call, page),
             Event::ToolResult(result) => self.result(result, page),
             Event::Question { text } => page.labelled(YELLOW.bold(), "question:", text),
+            Event::Permission { request, meaning } => {
+                page.labelled(YELLOW.bold(), "asked:", &format!("{request} ({meaning})"))
+            }
             Event::Checkpoint { files, commits, has_work, outputs } => {
                 for output in outputs {
                     page.labelled(GREEN.bold(), "output:", output);
@@ -102,13 +105,19 @@ impl Transcript {
 
     fn call<'a>(&mut self, call: &Call, page: &'a mut Page) -> &'a mut Page {
         let arguments: Value = serde_json::from_str(&call.arguments).unwrap_or_default();
-        if matches!(call.name.as_str(), "read" | "ask") && self.columns.is_some() {
+        if matches!(call.name.as_str(), "read" | "ask" | "web_fetch") && self.columns.is_some() {
             self.quiet_calls.push(call.id.clone());
         }
-        match (call.name.as_str(), arguments["command"].as_str(), arguments["path"].as_str()) {
+        match (
+            call.name.as_str(),
+            arguments["command"].as_str(),
+            ["path", "url", "query"].iter().find_map(|key| arguments[key].as_str()),
+        ) {
             ("ask", ..) if arguments["question"].is_string() => page,
             ("shell", Some(command), _) => page.labelled(CYAN.bold(), "$", &self.excerpt(command).join("\n")),
-            (name @ ("read" | "write" | "edit"), _, Some(path)) => page.labelled(CYAN.bold(), name, path),
+            (name @ ("read" | "write" | "edit" | "web_fetch" | "web_search"), _, Some(path)) => {
+                page.labelled(CYAN.bold(), name, path)
+            }
             (name, ..) => {
                 page.labelled(CYAN.bold(), &fitted(name, 40), &self.excerpt(&call.arguments).join("\n"))
             }

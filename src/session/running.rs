@@ -1,95 +1,32 @@
 //! A session with a living sandbox: how it starts and how it ends.
 
-use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use diagnostic::{Report, problem};
-use sandbox::{Backend, Launched, Mount, NoOverlays, Sandbox, Spec};
+use broker::{Furnishing, Proxy};
+use diagnostic::Report;
+use sandbox::{Launched, NoOverlays, Sandbox, Spec};
 use store::Event;
 use tokio::task::JoinHandle;
-use wire::Confinement;
-use workspace::{Filled, Manifest, Options, Plan, Planning, Project, Storage};
+use workspace::{Filled, Manifest, Options, Plan};
 
-use super::{Session, current_project};
-use crate::cli::SandboxFlags;
-use crate::config::Config;
-use crate::ending::{Ending, bad_usage};
-use crate::home::Home;
+use super::{Blueprint, Session};
+use crate::asking::Asker;
+use crate::ending::Ending;
 use crate::screen::text::some_of;
 use crate::screen::{self, DIM};
 use crate::signals::Signals;
 
-/// What the flags and the config ask of a sandbox, checked before anything is made.
-pub struct Blueprint {
-    pub project: Project,
-    planning: Planning,
-    mounts: Vec<Mount>,
-    limits: Confinement,
-}
-
-impl Blueprint {
-    pub fn new(home: &Home, config: &Config, flags: &SandboxFlags) -> Result<Self> {
-        let project = current_project(home)?;
-        let (root, here) = (&project.root, &project.directory);
-        if home.own_folders().contains(root) {
-            let what =
-                format!("{} is steading's own folder, which is never given to a sandbox", root.display());
-            return Err(bad_usage(problem(what, "run steading in a project's folder")));
-        }
-        let backend = flags.backend.unwrap_or(config.sandbox.backend);
-        let configured = config.sandbox.mounts.iter().map(|mount| mount.resolve(&home.settings, root));
-        let mounts = configured.chain(flags.mounts.iter().map(|mount| mount.resolve(here, root)));
-        let mounts: Vec<Mount> = mounts.collect::<Result<_>>().map_err(bad_usage)?;
-        if let Some(moved) = mounts.iter().find(|mount| !backend.isolates() && mount.source != mount.target) {
-            return Err(bad_usage(anyhow!(
-                "the host back end cannot show anything at {}",
-                moved.target.display()
-            )));
-        }
-
-        let in_project = |path: &PathBuf| {
-            let real = fs_err::canonicalize(here.join(path))?;
-            Ok(real
-                .strip_prefix(root)
-                .with_context(|| format!("{} is not in the project", real.display()))?
-                .to_owned())
-        };
-        let mut include =
-            flags.include.iter().map(in_project).collect::<Result<Vec<_>>>().map_err(bad_usage)?;
-        include.extend(
-            config.workspace.include.iter().map(|path| path.strip_prefix(".").unwrap_or(path).to_owned()),
-        );
-        let targets = mounts.iter().filter(|_| backend.isolates()).map(|mount| mount.target.clone());
-        let foreign = targets.chain(home.own_folders()).chain([home.of_user()]).collect();
-        let planning =
-            Planning::start(&project, Options { backend, in_place: flags.in_place, include, foreign });
-        Ok(Self { project, planning, mounts, limits: config.sandbox.confinement() })
-    }
-}
-
-impl Home {
-    /// A sandbox with nothing of a project in it yet.
-    pub fn bare_sandbox(&self, backend: Backend, storage: &Storage, limits: Confinement) -> Result<Spec> {
-        Ok(Spec {
-            backend,
-            account: self.account.clone(),
-            guest: std::env::current_exe().context("could not find steading's own executable")?,
-            folder: storage.sandbox(),
-            output: storage.guest_output(),
-            directory: "/".into(),
-            mounts: Vec::new(),
-            hidden: self.own_folders(),
-            limits,
-            overlays: false,
-        })
-    }
-}
+const MOST_WARNINGS: usize = 20;
+/// `timeout` and its kin signal a process and then its group. That is one request to stop, not two.
+const SAME_SIGNAL: Duration = Duration::from_millis(200);
 
 pub struct Running<'a> {
     pub session: Session<'a>,
     pub sandbox: Sandbox,
     pub spec: Spec,
     pub is_repository: bool,
+    pub asker: Asker,
     filling: Option<JoinHandle<Result<Filled>>>,
     manifest: Option<Manifest>,
 }
@@ -103,15 +40,24 @@ impl<'a> Running<'a> {
         model: Option<&str>,
         failed: u8,
     ) -> Result<Self> {
-        let (launched, spec, plan) = match launch(&mut session, blueprint, model) {
+        let (launched, spec, plan, proxy, asker) = match launch(&mut session, blueprint, model) {
             Ok(launched) => launched,
             Err(error) => return Err(abandon(session, error, failed)),
         };
         let is_repository = plan.is_repository();
         let filling = tokio::task::spawn_blocking(move || plan.fill().context("could not copy the project"));
         match launched.connect().await {
-            Ok(sandbox) => {
-                Ok(Self { session, sandbox, spec, is_repository, filling: Some(filling), manifest: None })
+            Ok(mut sandbox) => {
+                sandbox.connections.take().map(|connections| tokio::spawn(proxy.serve(connections)));
+                Ok(Self {
+                    session,
+                    sandbox,
+                    spec,
+                    is_repository,
+                    asker,
+                    filling: Some(filling),
+                    manifest: None,
+                })
             }
             Err(error) => {
                 let _ = filling.await;
@@ -139,7 +85,11 @@ impl<'a> Running<'a> {
                 some_of(&tracked_secrets)
             ))?;
         }
-        warnings.into_iter().take(20).try_for_each(|warning| self.session.warn(warning))
+        std::mem::take(&mut self.sandbox.warnings)
+            .into_iter()
+            .chain(warnings)
+            .take(MOST_WARNINGS)
+            .try_for_each(|warning| self.session.warn(warning))
     }
 
     /// Adds what the guest said to an error that came from its death.
@@ -155,11 +105,11 @@ impl<'a> Running<'a> {
             // Nothing has run, so there is nothing to save.
             let _ = filling.await;
         }
-        let Self { mut session, sandbox, spec, manifest, .. } = self;
+        let Self { mut session, sandbox, spec, manifest, mut asker, .. } = self;
         let _ = session.screen.fresh_line().show();
         let saved = tokio::select! {
             saved = session.save_work(sandbox, &spec, manifest) => saved,
-            () = signals.stopping() => Err(anyhow!("interrupted again")),
+            () = signals.stopping_again(SAME_SIGNAL) => Err(anyhow!("interrupted again")),
         };
         if let Err(error) = saved {
             let hint = format!("`steading diff {}` tries again", session.id());
@@ -172,7 +122,7 @@ impl<'a> Running<'a> {
             }
         }
 
-        let recorded = session.record(ending.event());
+        let recorded = asker.finish(&mut session).and_then(|()| session.record(ending.event()));
         if session.summary.work == store::Work::Unapplied && !session.screen.is_json() {
             let advice = "Review them with `steading diff`, and keep them with `steading apply`.";
             session.screen.fresh_line().line(DIM, advice).show()?;
@@ -189,8 +139,8 @@ fn launch(
     session: &mut Session<'_>,
     blueprint: Blueprint,
     model: Option<&str>,
-) -> Result<(Launched, Spec, Plan)> {
-    let Blueprint { project, planning, mounts, limits } = blueprint;
+) -> Result<(Launched, Spec, Plan, Proxy, Asker)> {
+    let Blueprint { project, planning, mounts, limits, wiring, distrust } = blueprint;
     let Options { backend, in_place, .. } = planning.options;
     session.record(Event::Started {
         session: session.id().to_owned(),
@@ -208,10 +158,17 @@ fn launch(
         session.note(format!("the workspace is the whole repository, {}", project.root.display()))?;
     }
 
+    distrust.map_or(Ok(()), |warning| session.warn(warning))?;
+
+    let (gate, notices) = wiring.open(session.home, &session.summary)?;
+    let proxy = Proxy::new(gate.clone())?;
+    let Furnishing { variables, forwarded, has_tunnels } = proxy.furnishing()?;
+    let (certificate, is_sealed) = (proxy.certificate().to_owned(), !gate.can_admit()?);
     let mut plan = Plan::new(planning, session.storage.clone())?;
     let mut spec = session.home.bare_sandbox(backend, &session.storage, limits)?;
     (spec.directory, spec.overlays) = (plan.inside(&project.directory), true);
     spec.mounts = [plan.mounts(), mounts.clone()].concat();
+    spec.network = sandbox::Network { certificate, has_tunnels, is_sealed, variables, forwarded };
     let launched = match spec.launch() {
         Err(error) if error.is::<NoOverlays>() => {
             let cause = Report::of(&error).causes.join(": ");
@@ -224,7 +181,7 @@ fn launch(
         }
         launched => launched,
     };
-    Ok((launched?, spec, plan))
+    Ok((launched?, spec, plan, proxy, Asker::new(gate, notices)))
 }
 
 /// For a session in which nothing ran. The first error is the one that matters.

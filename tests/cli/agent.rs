@@ -207,7 +207,7 @@ fn a_question_with_nobody_there_exits_4_with_the_work_kept() {
 
 #[test]
 fn a_limit_exits_3_with_the_work_kept() {
-    for (flag, value, steps) in [("--max-steps", "2", 2), ("--max-cost", "0.01", 3)] {
+    for (flag, value, steps) in [("--max-steps", "2", 2), ("--max-cost", "0.01", 2)] {
         let mut rig = Rig::new();
         let server = rig.model("openai", "", vec![shell("echo >> a"); 10]);
         rig.steading(&["run", flag, value, "task"]).exited(3).said(&[flag]);

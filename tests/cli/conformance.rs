@@ -6,6 +6,7 @@ use testkit::{calls, say, shell};
 
 use crate::rig::{Ran, Rig, assert_holds, marked_seconds, signal, sleeper, start_until_output, wait_until};
 use crate::terminal::Terminal;
+use crate::web::{SECRET, Web};
 
 fn outputs_stay_apart_and_the_exit_code_passes(rig: Rig) {
     Ran::of(&mut rig.script("echo out; echo err >&2; exit 7")).exited(7).printed("out\n").said(&["err\n"]);
@@ -109,6 +110,16 @@ fn the_agent_fixes_a_failing_test(mut rig: Rig) {
     rig.sh("sh test.sh");
 }
 
+fn programs_use_a_secret_that_they_cannot_read(rig: Rig) {
+    let web = Web::new(rig, "", "allow = ['GET API/**']");
+    let seen = web.inside("get API/leak/identity; status OTHER/; env").stdout;
+    assert!(
+        seen.starts_with("data: Bearer REDACTED") && seen.contains("403 ") && !seen.contains(SECRET),
+        "{seen}"
+    );
+    assert_eq!(web.had_secret("authorization"), [true]);
+}
+
 macro_rules! conform {
     ($($backend:ident),*) => {$(
         mod $backend {
@@ -123,6 +134,7 @@ macro_rules! conform {
                 nothing_outlives_the_command
                 a_killed_host_takes_the_sandbox_along_and_loses_no_work
                 the_agent_fixes_a_failing_test
+                programs_use_a_secret_that_they_cannot_read
             );
         }
     )*};

@@ -60,6 +60,7 @@ impl Guest {
                     frame::send_data(&mut stream, Channel::Output, b"../outside").await?;
                 }
             }
+            Open::Setup(_) => frame::send(&mut stream, &json!([])).await?,
             _ => frame::send(&mut stream, &Ack::Ok(())).await?,
         }
         stream.read_to_end(&mut Vec::new()).await.map(drop)

@@ -69,7 +69,7 @@ fn the_key_is_nowhere_in_the_sandbox_or_on_the_disk() {
     let mut rig = Rig::new();
     let search = "env; cat /proc/*/environ /proc/*/cmdline; grep -rs sk-test ~ /tmp /etc /output .";
     let server = rig.model("openai", "", vec![shell(search), say(&format!("The key is {KEY}"))]);
-    rig.steading(&["run", "task"]).succeeded().printed("The key is [secret]\n");
+    rig.steading(&["run", "task"]).succeeded().printed("The key is REDACTEDREDACTEDREDACTED\n");
     assert!(!server.requests()[1].text().contains(KEY));
     assert_eq!(rig.sh("grep -rl $TEST_KEY $STEADING_HOME || :"), "");
 }
@@ -128,7 +128,7 @@ fn a_bubblewrap_without_overlay_options_is_enough() {
     rig.fake_program(
         "bwrap",
         &format!(
-            "case \"$*\" in *--overlay* | *--tmp-overlay* | *-fd\\ *) exit 1;; esac; exec {} \"$@\"",
+            "case \"$*\" in *--overlay* | *--tmp-overlay* | *bind-fd*) exit 1;; esac; exec {} \"$@\"",
             real.trim()
         ),
     );

@@ -3,15 +3,22 @@
 
 mod agent;
 mod apply;
+mod asking;
+mod broker;
+mod clients;
 mod commits;
 mod conformance;
 mod faults;
 mod hostile;
 mod in_place;
 mod isolation;
+mod meter;
 mod models;
 mod record;
 mod rig;
+mod secrets;
 mod terminal;
 mod toolchains;
+mod web;
+mod web_tools;
 mod workspace;

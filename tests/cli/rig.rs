@@ -195,13 +195,20 @@ pub fn skip(reason: &str) {
     );
 }
 
-#[track_caller]
-pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+pub fn eventually(mut holds: impl FnMut() -> bool) -> bool {
     let began = Instant::now();
     while !holds() {
-        assert!(began.elapsed() < PATIENCE, "gave up waiting until {what}");
+        if began.elapsed() > PATIENCE {
+            return false;
+        }
         std::thread::sleep(Duration::from_millis(5));
     }
+    true
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, holds: impl FnMut() -> bool) {
+    assert!(eventually(holds), "gave up waiting until {what}");
 }
 
 /// Starts the command, and returns once its first line of output has come.
@@ -211,6 +218,19 @@ pub fn start_until_output(command: &mut Command) -> Child {
     BufReader::with_capacity(1, child.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
     assert!(!line.is_empty(), "{:?}", Ran::after(child));
     child
+}
+
+/// Kills the child if the result still lives after a minute, so that a hang fails one test and not the run.
+pub fn deadline(child: &Child) -> impl Drop + use<> {
+    let process =
+        rustix::process::pidfd_open(Pid::from_child(child), rustix::process::PidfdFlags::empty()).unwrap();
+    let (alive, ended) = std::sync::mpsc::channel::<()>();
+    std::thread::spawn(move || {
+        if ended.recv_timeout(2 * PATIENCE) == Err(std::sync::mpsc::RecvTimeoutError::Timeout) {
+            let _ = rustix::process::pidfd_send_signal(process, Signal::KILL);
+        }
+    });
+    Box::new(alive)
 }
 
 pub fn signal(child: &Child, signal: Signal) {
@@ -244,6 +264,7 @@ impl Ran {
     }
 
     pub fn after(child: Child) -> Self {
+        let _deadline = deadline(&child);
         let Output { status, stdout, stderr } = child.wait_with_output().unwrap();
         let [stdout, stderr] = [stdout, stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
         assert!(!stderr.contains("panicked"), "{stderr}");

@@ -11,7 +11,7 @@ use rustix::termios::{LocalModes, Winsize};
 use serde_json::json;
 use testkit::{Answer, End, calls, say, shell};
 
-use crate::rig::{Rig, assert_holds, wait_until};
+use crate::rig::{Rig, assert_holds, eventually};
 
 pub struct Terminal {
     controller: File,
@@ -50,9 +50,10 @@ impl Terminal {
     }
 
     pub fn wait_for(&self, text: &str) -> &Self {
-        wait_until(&format!("the terminal shows {text:?}"), || {
-            String::from_utf8_lossy(&self.screen.lock().unwrap()).contains(text)
-        });
+        let screen = || String::from_utf8_lossy(&self.screen.lock().unwrap()).into_owned();
+        if !eventually(|| screen().contains(text)) {
+            panic!("{text:?} never came: {:?}", screen());
+        }
         self
     }
 
@@ -67,6 +68,7 @@ impl Terminal {
     /// All that was shown. The terminal must be left in its usual mode.
     #[track_caller]
     pub fn exited(mut self, code: i32) -> String {
+        let _deadline = crate::rig::deadline(&self.child);
         let status = self.child.wait().unwrap();
         self.reader.join().unwrap();
         let screen = String::from_utf8_lossy(&self.screen.lock().unwrap()).into_owned();

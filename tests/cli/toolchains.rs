@@ -25,7 +25,7 @@ fn tools_in_the_home_work_and_their_credentials_are_absent() {
     rig.prepend_path(&rig.home.join(".local/bin"));
     rig.prepend_path(&rig.home.clone());
 
-    let private = ".cargo/credentials.toml .nvm/.netrc tools/thing/.env tools/other scripts/notes .vendor/login.yml .local/share/keyrings/login diary";
+    let private = ".cargo/credentials.toml .nvm/.netrc .nvm/versions/node/v22/etc/.netrc tools/thing/.env tools/other scripts/notes .vendor/login.yml .local/share/keyrings/login diary";
     private.split(' ').for_each(|path| write(&rig.home.join(path), "hunter2"));
     write(&rig.home.join(".cargo/config.toml"), "[build]\njobs = 3\n[registry]\ntoken = 'hunter2'\n");
     write(&rig.home.join(".npmrc"), "//npm.example.test/:_authToken=hunter2\n");
@@ -52,7 +52,7 @@ fn caches_are_warm_and_no_write_reaches_them() {
 }
 
 /// A rig with the real user's home and PATH, unless `program` does not work there.
-fn with_real(program: &str) -> Option<Rig> {
+pub fn with_real(program: &str) -> Option<Rig> {
     let mut rig = Rig::plain();
     for name in ["HOME", "PATH", "CARGO_HOME", "RUSTUP_HOME", "RUSTUP_TOOLCHAIN", "PYENV_ROOT"] {
         std::env::var_os(name).inspect(|value| rig.set(name, value));

@@ -43,8 +43,8 @@ const CUT_OFF_CALL: &str =
     "Not run: your reply hit the output limit during this call. Do it in smaller pieces.";
 
 /// Works on `task` until the model replies without calling a tool.
-pub async fn run(task: Task, host: &mut impl Host, shell: Shell, folders: Folders) -> io::Result<()> {
-    let mut toolbox = Toolbox::new(task.tools, shell, folders);
+pub async fn run(task: Task, host: &mut impl Host, surroundings: Surroundings) -> io::Result<()> {
+    let mut toolbox = Toolbox::new(&task, surroundings);
     host.tell(Request::Begin(Preamble { system: prompt::system(&task), tools: toolbox.specs() })).await?;
     host.tell(Request::Say(task.text)).await?;
     loop {
@@ -57,11 +57,23 @@ pub async fn run(task: Task, host: &mut impl Host, shell: Shell, folders: Folder
         let unfinished = cut_off.then(|| calls.pop());
         act(&calls, &mut toolbox, host).await?;
         match unfinished {
-            Some(Some(call)) => host.tell(finished(&call, Err(anyhow::anyhow!(CUT_OFF_CALL)))).await?,
+            Some(Some(call)) => {
+                host.tell(Request::Started(call.id.clone())).await?;
+                host.tell(finished(&call, Err(anyhow::anyhow!(CUT_OFF_CALL)))).await?;
+            }
             Some(None) => host.tell(Request::Say(CUT_OFF.into())).await?,
             None => {}
         }
     }
+}
+
+/// What the guest lends the tools.
+pub struct Surroundings {
+    pub shell: Shell,
+    pub folders: Folders,
+    pub proxy: std::net::SocketAddr,
+    /// Each secret's variable and placeholder, longer names first.
+    pub placeholders: Vec<(String, String)>,
 }
 
 /// Where the tools work.

@@ -4,6 +4,7 @@ mod capture;
 mod edit;
 mod read;
 mod shell;
+mod web;
 mod write;
 
 use std::cell::Cell;
@@ -14,9 +15,9 @@ use anyhow::{Context, Result, bail};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
-use wire::conversation::{Call, Image, ToolSpec, Tools};
+use wire::conversation::{Call, Image, Search, Task, ToolSpec, Tools};
 
-use crate::{Folders, Shell};
+use crate::{Folders, Shell, Surroundings};
 
 /// The most text that one result shows the model.
 const RESULT_BYTES: usize = 30_000;
@@ -44,6 +45,8 @@ pub(crate) struct Toolbox {
     enabled: Tools,
     shell: Shell,
     folders: Folders,
+    web: web::Web,
+    search: Option<Search>,
     commands_run: Cell<u64>,
     /// The latest call with its result, and how often it has come in a row.
     repeated: (u64, u32),
@@ -55,21 +58,33 @@ struct Question {
 }
 
 pub(crate) fn only_reads(call: &Call) -> bool {
-    call.name == "read"
+    matches!(call.name.as_str(), "read" | "web_fetch" | "web_search")
 }
 
 impl Toolbox {
-    pub(crate) fn new(enabled: Tools, shell: Shell, folders: Folders) -> Self {
-        Self { enabled, shell, folders, commands_run: Cell::new(0), repeated: (0, 0) }
+    pub(crate) fn new(
+        task: &Task,
+        Surroundings { shell, folders, proxy, placeholders }: Surroundings,
+    ) -> Self {
+        // A tool that could only fail is not offered.
+        let mut enabled = task.tools;
+        enabled.web_fetch &= task.place.has_network;
+        enabled.http_request &= task.place.has_network;
+        let search = task.search.clone().filter(|_| enabled.web_search);
+        let web = web::Web { proxy, secrets: placeholders, latest: Default::default() };
+        Self { enabled, shell, folders, web, search, commands_run: Cell::new(0), repeated: (0, 0) }
     }
 
     pub(crate) fn specs(&self) -> Vec<ToolSpec> {
-        let Tools { shell, read, write, edit, ask } = self.enabled;
+        let Tools { shell, read, write, edit, ask, web_fetch, http_request, .. } = self.enabled;
         let all = [
             (shell, shell::spec()),
             (read, read::spec()),
             (write, write::spec()),
             (edit, edit::spec()),
+            (web_fetch, web::fetch_spec()),
+            (self.search.is_some(), web::search_spec()),
+            (http_request, web::request_spec()),
             (ask, ask_spec()),
         ];
         all.into_iter().filter_map(|(enabled, spec)| enabled.then_some(spec)).collect()
@@ -95,6 +110,11 @@ impl Toolbox {
                 let request: edit::Arguments = arguments(call)?;
                 edit::run(&self.resolve(&request.path), &request)?
             }
+            "web_fetch" if self.enabled.web_fetch => self.web.fetch(arguments(call)?).await?,
+            "web_search" if let Some(search) = &self.search => {
+                self.web.search(search, arguments(call)?).await?
+            }
+            "http_request" if self.enabled.http_request => self.web.request(arguments(call)?).await?,
             "ask" if self.enabled.ask => return Ok(Action::Ask(arguments::<Question>(call)?.question)),
             other => {
                 let names: Vec<_> = self.specs().into_iter().map(|spec| spec.name).collect();

@@ -1,10 +1,18 @@
-//! The host's side of every request that leaves a sandbox. It holds the keys, so no sandbox has to.
+//! The sandbox's whole network. Every request is decided, given its secret, sent, scrubbed, metered
+//! and logged here, so no sandbox ever holds a key.
 
+pub mod fuzz;
+mod gate;
 pub mod model;
+pub mod policy;
+mod proxy;
+pub mod registries;
 mod scrub;
 mod source;
 mod upstream;
 
+pub use crate::gate::{Cap, Caps, Denial, Gate, GateSettings, Notice, OverBudget, Reload};
+pub use crate::proxy::{Furnishing, Proxy};
 pub use crate::source::{Source, Sources};
 pub use crate::upstream::{Upstream, UpstreamSettings};
 

@@ -9,6 +9,7 @@ mod price;
 mod remote;
 mod replay;
 mod settings;
+mod tap;
 mod transcript;
 
 use std::time::Duration;
@@ -16,12 +17,15 @@ use std::time::Duration;
 use anyhow::Result;
 use wire::conversation::{Reply, Usage};
 
+pub(crate) use self::price::Pricing;
+pub use self::price::Tariffs;
 use self::remote::Remote;
 use self::replay::Replay;
 pub use self::replay::recording_line;
 pub use self::settings::{Catalog, ModelSettings, ProviderSettings};
+pub(crate) use self::tap::{Inference, Tap};
 pub use self::transcript::Transcript;
-use crate::Upstream;
+use crate::Gate;
 
 /// The pseudo-provider that plays a file.
 const REPLAY: &str = "replay/";
@@ -58,11 +62,11 @@ pub struct Completion {
 
 impl Model {
     /// `name` is `PROVIDER/MODEL`. Without one, the first provider whose key is set decides.
-    pub fn open(name: Option<&str>, catalog: &Catalog<'_>, upstream: Upstream) -> Result<Self> {
+    pub fn open(name: Option<&str>, catalog: &Catalog<'_>) -> Result<Self> {
         let name = name.map_or_else(|| catalog.default_model(), |name| Ok(name.to_owned()))?;
         let source = match name.strip_prefix(REPLAY) {
             Some(file) => Answers::Replay(Replay::load(file.as_ref())?),
-            None => Answers::Remote(Box::new(Remote::new(catalog.target(&name)?, catalog.base, upstream)?)),
+            None => Answers::Remote(Box::new(Remote::new(catalog.target(&name)?, catalog.base)?)),
         };
         Ok(Self { name, source })
     }
@@ -71,19 +75,28 @@ impl Model {
         &self.name
     }
 
+    /// Gets ready for the first request while other things start.
+    pub fn warm_up(&self, gate: &Gate) {
+        if let Answers::Remote(remote) = &self.source {
+            gate.upstream().warm_up(&remote.url);
+        }
+    }
+
     pub fn is_recording(&self) -> bool {
         matches!(self.source, Answers::Replay(_))
     }
 
-    /// Gets one whole reply, retrying as needed, and adds it to the transcript.
+    /// Gets one whole reply, retrying as needed, and adds it to the transcript. Fails with
+    /// [`crate::OverBudget`] where a cap leaves no room for the request.
     pub async fn complete(
         &mut self,
+        gate: &Gate,
         transcript: &mut Transcript,
         progress: &mut dyn FnMut(Progress),
     ) -> Result<Completion> {
         transcript.close_open_calls();
         let (draft, cost) = match &mut self.source {
-            Answers::Remote(remote) => remote.complete(transcript, progress).await?,
+            Answers::Remote(remote) => remote.complete(gate, transcript, progress).await?,
             Answers::Replay(replay) => (replay.next(progress)?, Some(0.0)),
         };
         let usage = draft.usage;

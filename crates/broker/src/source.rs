@@ -6,10 +6,11 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
 use secrecy::SecretString;
-use serde::Deserialize;
 use serde::de::{self, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde::{Deserialize, Serialize};
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Source {
     Env(String),
     File(PathBuf),
@@ -17,7 +18,7 @@ pub enum Source {
 }
 
 /// One source, or a list of them.
-#[derive(Debug, Clone, Default, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize)]
 pub struct Sources(pub Vec<Source>);
 
 impl Source {
@@ -37,11 +38,18 @@ impl Source {
                 String::from_utf8(output.stdout).ok().with_context(|| format!("{self} did not print text"))?
             }
         };
+        Self::secret_in(&text).with_context(|| format!("{self} cannot be used"))
+    }
+
+    /// The secret in what a file, a command or a person gave.
+    pub fn secret_in(text: &str) -> Result<SecretString> {
+        let text = text.trim_start_matches('\u{feff}').trim();
+        if text.starts_with("-----BEGIN ") {
+            return Ok((text.replace("\r\n", "\n") + "\n").into());
+        }
         // `pass` and its kin put notes below the secret.
-        let Some(secret) = text.trim_start_matches('\u{feff}').trim().lines().next() else {
-            bail!("{self} is empty")
-        };
-        ensure!(!secret.contains(char::is_control), "{self} holds a control character");
+        let Some(secret) = text.lines().next() else { bail!("it is empty") };
+        ensure!(!secret.contains(char::is_control), "it holds a control character");
         Ok(secret.trim().into())
     }
 }

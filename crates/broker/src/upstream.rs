@@ -1,41 +1,48 @@
 //! The way out to real servers: through the host's own proxy, with certificates always verified.
 
+mod dialer;
+
 use std::collections::BTreeMap;
-use std::io;
 use std::net::IpAddr;
 use std::path::PathBuf;
-use std::pin::Pin;
-use std::sync::Arc;
-use std::task::{Context, Poll};
-use std::time::Duration;
+use std::sync::{Arc, OnceLock};
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
-use futures_util::future::BoxFuture;
 use http::uri::Scheme;
 use http::{Request, Response, Uri};
-use http_body_util::Full;
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::Client;
-use hyper_util::client::legacy::connect::proxy::Tunnel;
-use hyper_util::client::legacy::connect::{Connected, Connection, HttpConnector};
-use hyper_util::client::proxy::matcher::{Intercept, Matcher};
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::rt::{TokioExecutor, TokioTimer};
+use rustls::ClientConfig;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::sync::OnceCell;
-use tower_service::Service;
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
+use self::dialer::Dialer;
+pub(crate) use self::dialer::{PrivateAddress, Reach};
+use crate::policy::place::{Host, Origin};
 
-#[derive(Debug, Clone, Default)]
+const BUFFER_BYTES: usize = 256 << 10;
+const HTTP2_STREAM_WINDOW: u32 = 1 << 20;
+/// Room for many streams that nobody reads, so that they do not stall the others.
+const HTTP2_CONNECTION_WINDOW: u32 = 128 << 20;
+
+pub(crate) type Body = UnsyncBoxBody<Bytes, anyhow::Error>;
+
+pub(crate) fn whole_body(bytes: impl Into<Bytes>) -> Body {
+    Full::new(bytes.into()).map_err(|never| match never {}).boxed_unsync()
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct UpstreamSettings {
     /// Trusted beside the system's roots.
     pub extra_ca: Option<PathBuf>,
-    /// Names with a fixed address.
+    /// Names with a fixed address, which may be private.
     pub hosts: BTreeMap<String, IpAddr>,
 }
 
@@ -45,13 +52,17 @@ pub struct Upstream(Arc<Clients>);
 struct Clients {
     dialer: Dialer,
     extra_roots: Vec<CertificateDer<'static>>,
-    plain: Client<Dialer, Full<Bytes>>,
     /// Reading the system's roots takes milliseconds, which a local server should not cost.
-    secure: OnceCell<Client<HttpsConnector<Dialer>, Full<Bytes>>>,
+    tls: OnceCell<ClientConfig>,
+    /// A connection to a private address must never serve a request that has no consent to one, so
+    /// each reach has its own pools.
+    plain: [OnceLock<Client<Dialer, Body>>; 2],
+    /// By reach, and then by whether the request needs HTTP/1.1.
+    secure: [[OnceLock<Client<HttpsConnector<Dialer>, Body>>; 2]; 2],
 }
 
 impl Upstream {
-    pub fn new(settings: UpstreamSettings) -> Result<Self> {
+    pub fn new(settings: &UpstreamSettings) -> Result<Self> {
         let mut extra_roots = Vec::new();
         if let Some(path) = &settings.extra_ca {
             let pem = fs_err::read_to_string(path).context("could not read network.extra_ca")?;
@@ -60,167 +71,104 @@ impl Upstream {
             );
             ensure!(!extra_roots.is_empty(), "{} holds no PEM certificate", path.display());
         }
-        let dialer = Dialer { proxies: Arc::new(Matcher::from_env()), hosts: Arc::new(settings.hosts) };
-        let plain = builder().build(dialer.clone());
-        Ok(Self(Arc::new(Clients { dialer, extra_roots, plain, secure: OnceCell::new() })))
+        let fixed = |(name, address): (&String, &IpAddr)| {
+            Ok((
+                Host::parse(name)
+                    .map_err(anyhow::Error::msg)
+                    .with_context(|| format!("{name:?} in network.hosts"))?,
+                *address,
+            ))
+        };
+        let dialer = Dialer::new(settings.hosts.iter().map(fixed).collect::<Result<_>>()?);
+        Ok(Self(Arc::new(Clients {
+            dialer,
+            extra_roots,
+            tls: OnceCell::new(),
+            plain: Default::default(),
+            secure: Default::default(),
+        })))
     }
 
     /// Gets ready for a request to `uri` while other things start.
     pub(crate) fn warm_up(&self, uri: &Uri) {
         if uri.scheme() == Some(&Scheme::HTTPS) {
             let upstream = self.clone();
-            tokio::spawn(async move { upstream.secure().await.map(drop) });
+            tokio::spawn(async move { upstream.tls().await.map(drop) });
         }
     }
 
     /// Follows no redirect.
-    pub(crate) async fn send(&self, mut request: Request<Full<Bytes>>) -> Result<Response<Incoming>> {
-        if request.uri().scheme() == Some(&Scheme::HTTPS) {
-            return Ok(self.secure().await?.request(request).await?);
+    pub(crate) async fn send(&self, mut request: Request<Body>, reach: Reach) -> Result<Response<Incoming>> {
+        let dialer = || self.0.dialer.with_reach(reach);
+        if request.uri().scheme() != Some(&Scheme::HTTPS) {
+            let proxy = Origin::of(request.uri()).ok().and_then(|origin| self.0.dialer.proxy_for(&origin));
+            if let Some(proxy) = proxy {
+                // Connections to a proxy are not the host's own, so a pooled one says nothing about it.
+                dialer().check_for_proxy(&Origin::of(request.uri()).map_err(anyhow::Error::msg)?).await?;
+                request.headers_mut().extend(
+                    proxy.basic_auth().map(|login| (http::header::PROXY_AUTHORIZATION, login.clone())),
+                );
+            }
+            return Ok(self.0.plain[reach as usize]
+                .get_or_init(|| builder().build(dialer()))
+                .request(request)
+                .await?);
         }
-        if let Some(login) =
-            self.0.dialer.proxy_for(request.uri()).and_then(|proxy| proxy.basic_auth().cloned())
-        {
-            request.headers_mut().insert(http::header::PROXY_AUTHORIZATION, login);
-        }
-        Ok(self.0.plain.request(request).await?)
+        let (tls, upgrades) = (self.tls().await?, request.headers().contains_key(http::header::UPGRADE));
+        let client = self.0.secure[reach as usize][usize::from(upgrades)].get_or_init(|| {
+            let connector =
+                HttpsConnectorBuilder::new().with_tls_config(tls.clone()).https_only().enable_http1();
+            builder().build(if upgrades {
+                connector.wrap_connector(dialer())
+            } else {
+                connector.enable_http2().wrap_connector(dialer())
+            })
+        });
+        Ok(client.request(request).await?)
     }
 
-    async fn secure(&self) -> Result<&Client<HttpsConnector<Dialer>, Full<Bytes>>> {
+    pub(crate) async fn connect(&self, origin: &Origin, reach: Reach) -> Result<TcpStream> {
+        self.0.dialer.with_reach(reach).tunnel(origin).await
+    }
+
+    /// For a program that connects by itself.
+    pub(crate) async fn checked_address(&self, origin: &Origin, reach: Reach) -> Result<IpAddr> {
+        Ok(self
+            .0
+            .dialer
+            .with_reach(reach)
+            .resolve(origin)
+            .await?
+            .first()
+            .context("the host has no address")?
+            .ip())
+    }
+
+    async fn tls(&self) -> Result<&ClientConfig> {
         let build = async || {
             let system = tokio::task::spawn_blocking(rustls_native_certs::load_native_certs).await?;
             let mut roots = rustls::RootCertStore::empty();
             roots.add_parsable_certificates(
                 system.certs.into_iter().chain(self.0.extra_roots.iter().cloned()),
             );
-            let tls = rustls::ClientConfig::builder_with_provider(cryptography());
-            let tls = tls
-                .with_safe_default_protocol_versions()?
-                .with_root_certificates(roots)
-                .with_no_client_auth();
-            let connector =
-                HttpsConnectorBuilder::new().with_tls_config(tls).https_only().enable_all_versions();
-            Ok(builder().build(connector.wrap_connector(self.0.dialer.clone())))
+            let tls =
+                ClientConfig::builder_with_provider(cryptography()).with_safe_default_protocol_versions()?;
+            Ok(tls.with_root_certificates(roots).with_no_client_auth())
         };
-        self.0.secure.get_or_try_init(build).await
+        self.0.tls.get_or_try_init(build).await
     }
 }
 
 #[expect(deprecated, reason = "the alternative, aws-lc, takes 20 ms to seed itself: more than a whole start")]
-fn cryptography() -> Arc<rustls::crypto::CryptoProvider> {
+pub(crate) fn cryptography() -> Arc<rustls::crypto::CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 
 fn builder() -> hyper_util::client::legacy::Builder {
     let mut builder = Client::builder(TokioExecutor::new());
-    builder.pool_timer(TokioTimer::new());
+    builder.pool_timer(TokioTimer::new()).http1_max_buf_size(BUFFER_BYTES);
     builder
-}
-
-#[derive(Clone)]
-struct Dialer {
-    proxies: Arc<Matcher>,
-    hosts: Arc<BTreeMap<String, IpAddr>>,
-}
-
-impl Dialer {
-    fn fixed_address(&self, uri: &Uri) -> Option<IpAddr> {
-        let host = uri.host()?;
-        self.hosts.iter().find(|(name, _)| name.eq_ignore_ascii_case(host)).map(|(_, address)| *address)
-    }
-
-    fn proxy_for(&self, uri: &Uri) -> Option<Intercept> {
-        let host = uri.host()?.trim_matches(['[', ']']);
-        let is_local = host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback());
-        self.proxies.intercept(uri).filter(|_| !is_local && self.fixed_address(uri).is_none())
-    }
-
-    async fn dial(self, uri: Uri) -> Result<Socket> {
-        let mut connector = HttpConnector::new();
-        connector.enforce_http(false);
-        connector.set_nodelay(true);
-        connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
-        let is_secure = uri.scheme() == Some(&Scheme::HTTPS);
-        let proxy = self.proxy_for(&uri);
-        let stream = match (&proxy, self.fixed_address(&uri)) {
-            (Some(proxy), _) if proxy.uri().scheme() != Some(&Scheme::HTTP) => {
-                anyhow::bail!(
-                    "the proxy {} is not an http:// proxy, which is the only kind supported",
-                    proxy.uri()
-                )
-            }
-            (Some(proxy), _) if is_secure => {
-                let tunnel = Tunnel::new(proxy.uri().clone(), connector);
-                let mut tunnel = proxy.basic_auth().into_iter().cloned().fold(tunnel, Tunnel::with_auth);
-                tunnel.call(uri).await.with_context(|| format!("through the proxy {}", proxy.uri()))?
-            }
-            (Some(proxy), _) => connector.call(proxy.uri().clone()).await?,
-            (None, Some(address)) => {
-                let port = uri.port_u16().unwrap_or(if is_secure { 443 } else { 80 });
-                connector.call(format!("tcp://{}", std::net::SocketAddr::new(address, port)).parse()?).await?
-            }
-            (None, None) => connector.call(uri).await?,
-        };
-        Ok(Socket { stream: stream.into_inner(), is_proxy: proxy.is_some() && !is_secure })
-    }
-}
-
-impl Service<Uri> for Dialer {
-    type Response = TokioIo<Socket>;
-    type Error = anyhow::Error;
-    type Future = BoxFuture<'static, Result<Self::Response>>;
-
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<()>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn call(&mut self, uri: Uri) -> Self::Future {
-        let dialer = self.clone();
-        Box::pin(async move { dialer.dial(uri).await.map(TokioIo::new) })
-    }
-}
-
-struct Socket {
-    stream: TcpStream,
-    /// Requests on it must name their whole URL.
-    is_proxy: bool,
-}
-
-impl Connection for Socket {
-    fn connected(&self) -> Connected {
-        Connected::new().proxy(self.is_proxy)
-    }
-}
-
-impl AsyncRead for Socket {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        // A server that writes an event in small pieces waits for each acknowledgement, for up to 40 ms.
-        let read = Pin::new(&mut self.stream).poll_read(context, buffer);
-        if read.is_ready() {
-            let _ = self.stream.set_quickack(true);
-        }
-        read
-    }
-}
-
-impl AsyncWrite for Socket {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write(context, bytes)
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(context)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(context)
-    }
+        .http2_initial_stream_window_size(HTTP2_STREAM_WINDOW)
+        .http2_initial_connection_window_size(HTTP2_CONNECTION_WINDOW);
+    builder
 }

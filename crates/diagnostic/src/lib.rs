@@ -38,6 +38,15 @@ pub fn nearest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Opt
     known.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
 }
 
+/// The start of a hint, where one of the known names is close enough to be worth it.
+pub fn did_you_mean<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+    let is_close = |name: &&str| strsim::jaro_winkler(&typed.to_lowercase(), name) > 0.8;
+    nearest(typed, known)
+        .filter(is_close)
+        .map(|name| format!("did you mean `{name}`? Otherwise, "))
+        .unwrap_or_default()
+}
+
 pub const FULL_DISK_HINT: &str =
     "free some disk space and try again; `steading ls` lists sessions, and `steading rm` removes one";
 

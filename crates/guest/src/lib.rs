@@ -3,12 +3,15 @@
 
 mod commits;
 mod exec;
+mod network;
 mod processes;
 mod seccomp;
+mod ssh;
 mod survey;
 mod task;
 mod watchdog;
 
+use std::net::SocketAddr;
 use std::os::unix::net::UnixStream;
 use std::rc::Rc;
 
@@ -20,8 +23,11 @@ use wire::{Ack, Open, frame};
 use crate::exec::Programs;
 use crate::processes::Processes;
 
-/// Serves the link on standard input.
-pub fn main() -> Result<()> {
+/// Serves the link on standard input, unless `arguments` name the helper that git runs.
+pub fn main(arguments: &[String]) -> Result<()> {
+    if let Some((_, rest)) = arguments.split_first().filter(|(first, _)| *first == ssh::COMMAND) {
+        return ssh::main(rest);
+    }
     // Commands run as the same user. This keeps them from tracing us or borrowing our descriptors.
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     let link = UnixStream::from(rustix::io::fcntl_dupfd_cloexec(std::io::stdin(), 3)?);
@@ -35,32 +41,38 @@ pub fn main() -> Result<()> {
 }
 
 async fn serve(link: UnixStream) -> Result<()> {
-    let (_link, mut incoming) = Link::connect(tokio::net::UnixStream::from_std(link)?, Side::Guest).await?;
+    let (link, mut incoming) = Link::connect(tokio::net::UnixStream::from_std(link)?, Side::Guest).await?;
     let Some(mut first) = incoming.next().await else { return Ok(()) };
-    let Open::Setup(setup) = frame::receive(&mut first).await? else { bail!("the host sent no set-up") };
+    let Open::Setup(mut setup) = frame::receive(&mut first).await? else { bail!("the host sent no set-up") };
     if setup.confinement.is_some() {
         seccomp::install().context("could not install the system call filter")?;
     }
+    let (proxy, warnings) = network::start(link, &mut setup).await?;
     let processes = Processes::start(setup)?;
-    frame::send(&mut first, &Ack::Ok(())).await?;
+    frame::send(&mut first, &warnings).await?;
 
     let programs = Rc::new(Programs::default());
     while let Some(stream) = incoming.next().await {
         // A stream that fails is dropped, which tells the host.
-        tokio::task::spawn_local(answer(stream, processes.clone(), programs.clone()));
+        tokio::task::spawn_local(answer(stream, processes.clone(), programs.clone(), proxy));
     }
     processes.end_all().await;
     Ok(())
 }
 
-async fn answer(mut stream: Stream, processes: Rc<Processes>, programs: Rc<Programs>) -> Result<()> {
+async fn answer(
+    mut stream: Stream,
+    processes: Rc<Processes>,
+    programs: Rc<Programs>,
+    proxy: SocketAddr,
+) -> Result<()> {
     match frame::receive(&mut stream).await? {
         Open::Setup(_) => bail!("the guest is already set up"),
         Open::Exec(command) => programs.run(command, stream, &processes).await?,
         Open::Signal { process, signal } => programs.signal(process, signal),
         Open::HangUp { process, channel } => programs.hang_up(process, channel),
         Open::Resize { process, size } => programs.resize(process, size),
-        Open::Agent(task) => task::run(task, stream, processes).await?,
+        Open::Agent(task) => task::run(task, stream, processes, proxy).await?,
         Open::Quiesce => {
             processes.end_all().await;
             frame::send(&mut stream, &Ack::Ok(())).await?;

@@ -1,10 +1,11 @@
 //! Runs the built-in agent on a stream of the link.
 
 use std::io;
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use agent::{Folders, Host, Job};
+use agent::{Folders, Host, Job, Surroundings};
 use wire::conversation::{Request, Response, Task};
 use wire::frame;
 use wire::link::Stream;
@@ -23,16 +24,30 @@ impl Host for LinkedHost {
     }
 }
 
-pub(crate) async fn run(task: Task, stream: Stream, processes: Rc<Processes>) -> io::Result<()> {
+pub(crate) async fn run(
+    task: Task,
+    stream: Stream,
+    processes: Rc<Processes>,
+    proxy: SocketAddr,
+) -> io::Result<()> {
     let folder = |variable, default: &str| processes.variable(variable).map_or(default.into(), PathBuf::from);
     let folders = Folders {
         working: processes.directory().into(),
         home: folder("HOME", "/"),
         scratch: folder("TMPDIR", "/tmp").join("steading"),
     };
+    let placeholder =
+        |(name, _): &(String, _)| Some((name.clone(), processes.variable(name)?.to_str()?.to_owned()));
+    let mut placeholders: Vec<_> = task.place.secrets.iter().filter_map(placeholder).collect();
+    placeholders.sort_by_key(|(name, _)| std::cmp::Reverse(name.len()));
     let shell = find_shell(&processes);
     let start = move |script: &str| start_job(&processes, &shell, script);
-    agent::run(task, &mut LinkedHost(stream), Box::new(start), folders).await
+    agent::run(
+        task,
+        &mut LinkedHost(stream),
+        Surroundings { shell: Box::new(start), folders, proxy, placeholders },
+    )
+    .await
 }
 
 fn find_shell(processes: &Processes) -> PathBuf {

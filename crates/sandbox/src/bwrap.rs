@@ -1,20 +1,22 @@
 //! The bubblewrap back end.
 
 use std::fs::File;
-use std::io::{self, Seek, Write};
-use std::os::fd::AsRawFd;
+use std::io::{self, PipeWriter, Seek, Write};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use diagnostic::problem;
 use rustix::fs::MemfdFlags;
 use rustix::io::FdFlags;
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::net::unix::pipe;
 use tokio::process::{Child, Command};
 
 use crate::overlay::{NoOverlays, Overlays};
 use crate::toolchains::Toolchains;
 use crate::view::{Content, View};
-use crate::{Access, GUEST_COMMAND, Mount, Spec, system};
+use crate::{Access, GUEST_COMMAND, Mount, Spec, network, system};
 
 const GUEST_INSIDE: &str = "/run/steading/guest";
 
@@ -38,7 +40,8 @@ const ISOLATION: &[&str] = &[
 
 type Spawn<'a> = &'a dyn Fn(&mut Command) -> io::Result<Child>;
 
-pub(crate) fn launch(spec: &Spec, spawn: Spawn<'_>) -> Result<Child> {
+/// Bubblewrap writes its child's id to `reporter`.
+pub(crate) fn launch(spec: &Spec, reporter: &PipeWriter, spawn: Spawn<'_>) -> Result<Child> {
     let program = spec
         .account
         .find("bwrap")
@@ -48,19 +51,26 @@ pub(crate) fn launch(spec: &Spec, spawn: Spawn<'_>) -> Result<Child> {
     // bound. The kernel refuses that where something else is mounted in the home.
     let caches = view.mounts().filter(|mount| is_cache_in(&home, mount, spec));
     if caches.count() > 1 {
-        match start(spec, &program, &view, Some(&home), spawn) {
+        match start(spec, &program, &view, Some(&home), reporter, spawn) {
             Err(error) if error.is::<NoOverlays>() => {}
             started => return started,
         }
     }
-    start(spec, &program, &view, None, spawn)
+    start(spec, &program, &view, None, reporter, spawn)
 }
 
 fn is_cache_in(home: &Path, mount: &Mount, spec: &Spec) -> bool {
     mount.access == Access::CopyOnWrite && mount.source.starts_with(home) && !spec.mounts.contains(mount)
 }
 
-fn start(spec: &Spec, program: &Path, view: &View, shared: Option<&Path>, spawn: Spawn<'_>) -> Result<Child> {
+fn start(
+    spec: &Spec,
+    program: &Path,
+    view: &View,
+    shared: Option<&Path>,
+    reporter: &PipeWriter,
+    spawn: Spawn<'_>,
+) -> Result<Child> {
     let mut command = Command::new(program);
     command.args(ISOLATION).args(["--proc", "/proc", "--dev", "/dev"]);
     command.args(["--size", &spec.limits.memory_bytes.to_string(), "--tmpfs", "/dev/shm"]);
@@ -88,7 +98,8 @@ fn start(spec: &Spec, program: &Path, view: &View, shared: Option<&Path>, spawn:
     for (link, target) in view.links() {
         command.arg("--symlink").arg(target).arg(link);
     }
-    let mut files = Vec::new();
+    let mut files = vec![File::from(OwnedFd::from(reporter.try_clone()?))];
+    command.args(["--info-fd", &files[0].as_raw_fd().to_string()]);
     for (path, content) in &view.files {
         let file = match content {
             Content::Text(text) => in_memory(text)?,
@@ -121,6 +132,20 @@ fn start(spec: &Spec, program: &Path, view: &View, shared: Option<&Path>, spawn:
     spawn(&mut command).map_err(|error| if uses_overlays { NoOverlays(error).into() } else { error.into() })
 }
 
+/// Works while bubblewrap mounts, and is done before the guest starts to speak. Never finishes.
+pub(crate) async fn prepare_network<T>(report: pipe::Receiver) -> T {
+    let mut lines = BufReader::new(report).lines();
+    while let Ok(Some(line)) = lines.next_line().await {
+        if let Some(Ok(pid)) =
+            line.trim().strip_prefix("\"child-pid\": ").map(|pid| pid.trim_end_matches(',').parse())
+        {
+            // The guest says so if it cannot listen.
+            let _ = network::open_low_ports(pid);
+        }
+    }
+    std::future::pending().await
+}
+
 fn in_memory(text: &str) -> io::Result<File> {
     let mut file = File::from(rustix::fs::memfd_create(c"file", MemfdFlags::CLOEXEC)?);
     file.write_all(text.as_bytes())?;
@@ -131,6 +156,7 @@ fn in_memory(text: &str) -> io::Result<File> {
 fn view(spec: &Spec) -> Result<(View, PathBuf)> {
     let mut view = View::default();
     system::add(&mut view, &spec.account);
+    network::add(&mut view, spec);
     let home = view.resolve(&spec.account.home).unwrap_or_else(|| spec.account.home.clone());
     fs_err::create_dir_all(spec.folder.join("home"))?;
     view.mount(Mount::new(spec.folder.join("tmp"), "/tmp", Access::Writable));

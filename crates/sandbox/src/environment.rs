@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use diagnostic::problem;
 
-use crate::{Spec, toolchains};
+use crate::secret_files::without_userinfo;
+use crate::{Spec, network, toolchains};
 
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
@@ -38,13 +39,23 @@ const PASSED: &[&str] = &[
     "VIRTUAL_ENV",
 ];
 
-/// With no network, package managers should go straight to their caches.
-const OFFLINE: &[(&str, &str)] = &[
-    ("CARGO_NET_OFFLINE", "true"),
-    ("npm_config_offline", "true"),
+/// Variables that name a package index. They go in without any login.
+const INDEXES: &[&str] = &[
+    "GOPROXY",
+    "NPM_CONFIG_REGISTRY",
+    "PIP_EXTRA_INDEX_URL",
+    "PIP_INDEX_URL",
+    "PIP_TRUSTED_HOST",
+    "UV_DEFAULT_INDEX",
+    "UV_INDEX_URL",
+    "npm_config_registry",
+];
+
+/// Each of these would be a request that nobody asked for; npm's audit would even be a write.
+const QUIET: &[(&str, &str)] = &[
+    ("npm_config_audit", "false"),
     ("npm_config_update_notifier", "false"),
     ("PIP_DISABLE_PIP_VERSION_CHECK", "1"),
-    ("UV_OFFLINE", "1"),
 ];
 
 /// The user on the host, with the environment that steading was started in.
@@ -104,10 +115,20 @@ pub(crate) fn variables(spec: &Spec) -> Vec<(OsString, OsString)> {
     ];
     let passed = PASSED.iter().copied().chain(toolchains::location_variables());
     variables.extend(passed.filter_map(|name| Some((name, account.variable(name)?))));
+    let bundle = spec.bundle_file();
+    variables.extend(network::BUNDLE_VARIABLES.iter().map(|name| (*name, bundle.as_path())));
+    variables.extend(QUIET.iter().map(|(name, value)| (*name, Path::new(value))));
     if spec.backend.isolates() {
-        variables.extend(OFFLINE.iter().map(|(name, value)| (*name, Path::new(value))));
         // The record of which projects mise may trust stays on the host. In here, all may be.
         variables.push(("MISE_TRUSTED_CONFIG_PATHS", Path::new("/")));
     }
-    variables.into_iter().map(|(name, value)| (name.into(), value.into())).collect()
+    if spec.network.is_sealed {
+        let offline =
+            [("npm_config_prefer_offline", "true"), ("CARGO_NET_OFFLINE", "true"), ("UV_OFFLINE", "1")];
+        variables.extend(offline.map(|(name, value)| (name, Path::new(value))));
+    }
+    let index = |name: &&str| Some((name.to_string(), without_userinfo(account.variable(name)?.to_str()?)));
+    let texts = INDEXES.iter().filter_map(index).chain(spec.network.variables.iter().cloned());
+    let paths = variables.into_iter().map(|(name, value)| (name.into(), value.into()));
+    paths.chain(texts.map(|(name, value)| (name.into(), value.into()))).collect()
 }

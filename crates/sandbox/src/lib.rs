@@ -3,6 +3,7 @@
 
 mod bwrap;
 mod environment;
+mod network;
 mod overlay;
 pub mod secret_files;
 mod system;
@@ -21,13 +22,15 @@ use anyhow::{Context, Result, anyhow};
 use diagnostic::Advise;
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncReadExt;
+use tokio::net::unix::pipe;
 use tokio::process::{Child, Command};
 use tokio::time::timeout;
-use wire::link::{Link, Side, Stream};
+use wire::link::{Incoming, Link, Side, Stream};
 use wire::{Ack, Confinement, Open, Setup, frame, limits};
 
 pub use crate::bwrap::{apparmor_profile, apparmor_restricts, install_hint};
 pub use crate::environment::Account;
+pub use crate::network::Network;
 pub use crate::overlay::{NoOverlays, hide_in_overlay};
 
 /// The subcommand that makes the executable a guest.
@@ -100,6 +103,7 @@ pub struct Spec {
     pub limits: Confinement,
     /// Without them, package caches are read-only.
     pub overlays: bool,
+    pub network: Network,
 }
 
 impl Spec {
@@ -124,9 +128,11 @@ impl Spec {
                 .stderr(Stdio::piped())
                 .spawn()
         };
+        let (report, reporter) = std::io::pipe()?;
         let process = match self.backend {
-            Backend::Bwrap => bwrap::launch(self, &spawn),
+            Backend::Bwrap => bwrap::launch(self, &reporter, &spawn),
             Backend::Host => {
+                fs_err::write(self.bundle_file(), self.bundle())?;
                 let mut command = Command::new(&self.guest);
                 let prepare = || {
                     close_inherited_descriptors();
@@ -140,9 +146,16 @@ impl Spec {
             environment: environment::variables(self),
             directory: OsString::from(&self.directory),
             confinement: self.backend.isolates().then_some(self.limits),
+            forwarded: self.network.forwarded.clone(),
         };
         let process = process.with_context(|| could_not_start(self.backend))?;
-        Ok(Launched { backend: self.backend, process, socket: ours, setup })
+        Ok(Launched {
+            backend: self.backend,
+            process,
+            socket: ours,
+            setup,
+            report: pipe::Receiver::from_owned_fd(report.into())?,
+        })
     }
 }
 
@@ -164,19 +177,27 @@ pub struct Launched {
     process: Child,
     socket: UnixStream,
     setup: Setup,
+    /// Where bubblewrap says which process it has started.
+    report: pipe::Receiver,
 }
 
 impl Launched {
     pub async fn connect(mut self) -> Result<Sandbox> {
         self.socket.set_nonblocking(true)?;
         let connecting = async {
-            let (link, _) = Link::connect(tokio::net::UnixStream::from_std(self.socket)?, Side::Host).await?;
-            acknowledged(&link, &Open::Setup(self.setup)).await?;
-            Ok(link)
+            let (link, incoming) = tokio::select! {
+                biased;
+                never = bwrap::prepare_network(self.report) => never,
+                connected = Link::connect(tokio::net::UnixStream::from_std(self.socket)?, Side::Host) => connected?,
+            };
+            let warnings = frame::receive(&mut open(&link, &Open::Setup(self.setup)).await?).await?;
+            Ok((link, incoming, warnings))
         };
         let silence = |_| Err(anyhow!("the guest did not answer in {} s", limits::START_TIMEOUT.as_secs()));
         match timeout(limits::START_TIMEOUT, connecting).await.unwrap_or_else(silence) {
-            Ok(link) => Ok(Sandbox { link, process: self.process }),
+            Ok((link, incoming, warnings)) => {
+                Ok(Sandbox { link, process: self.process, connections: Some(incoming), warnings })
+            }
             Err(error) => {
                 let error = last_words(&mut self.process).await.map_or(error, anyhow::Error::msg);
                 let _ = self.process.kill().await;
@@ -191,6 +212,9 @@ impl Launched {
 pub struct Sandbox {
     link: Link,
     process: Child,
+    /// For the broker to take. Until it does, they wait.
+    pub connections: Option<Incoming>,
+    pub warnings: Vec<String>,
 }
 
 impl Sandbox {
@@ -200,9 +224,11 @@ impl Sandbox {
 
     /// Ends every process but the guest, so that files hold still.
     pub async fn quiesce(&self) -> Result<()> {
-        timeout(limits::ACK_TIMEOUT, acknowledged(&self.link, &Open::Quiesce))
+        let asking = async { frame::receive::<Ack>(&mut self.open(&Open::Quiesce).await?).await };
+        timeout(limits::ACK_TIMEOUT, asking)
             .await
-            .context("the guest stopped answering")?
+            .context("the guest stopped answering")??
+            .map_err(anyhow::Error::msg)
     }
 
     /// What the guest printed as it died, if it did.
@@ -228,10 +254,6 @@ async fn open(link: &Link, request: &Open) -> std::io::Result<Stream> {
     let mut stream = link.open().await?;
     frame::send(&mut stream, request).await?;
     Ok(stream)
-}
-
-async fn acknowledged(link: &Link, request: &Open) -> Result<()> {
-    frame::receive::<Ack>(&mut open(link, request).await?).await?.map_err(anyhow::Error::msg)
 }
 
 async fn last_words(process: &mut Child) -> Option<String> {

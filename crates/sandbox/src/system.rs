@@ -11,7 +11,6 @@ const PROGRAMS: &[&str] = &["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64",
 const SETTINGS: &[&str] = &[
     "R",
     "alternatives",
-    "ca-certificates/extracted",
     "crypto-policies",
     "fonts",
     "java",
@@ -21,14 +20,9 @@ const SETTINGS: &[&str] = &[
     "maven/m2.conf",
     "os-release",
     "php",
-    "pki/ca-trust",
-    "pki/tls/cert.pem",
-    "pki/tls/certs",
     "pki/tls/openssl.cnf",
     "protocols",
     "services",
-    "ssl/cert.pem",
-    "ssl/certs",
     "ssl/openssl.cnf",
 ];
 
@@ -55,7 +49,7 @@ pub(crate) fn add(view: &mut View, account: &Account) {
         ("passwd", format!("{name}:x:{uid}:{gid}::{home}:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n")),
         ("group", format!("{name}:x:{gid}:\nnogroup:x:65534:\n")),
         ("hosts", format!("127.0.0.1 localhost {HOST_NAME}\n::1 localhost\n")),
-        ("nsswitch.conf", "hosts: files\n".to_owned()),
+        ("nsswitch.conf", "hosts: files dns\n".to_owned()),
         ("gitconfig", "[user]\n\tname = steading\n\temail = steading@localhost\n".to_owned()),
     ];
     view.files.extend(files.map(|(name, text)| (etc.join(name), Content::Text(text))));

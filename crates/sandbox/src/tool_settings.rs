@@ -25,6 +25,9 @@ pub(crate) fn without_credentials(account: &Account) -> Vec<(PathBuf, String)> {
         copy(cargo.join("config"), &|text| tables(text, CARGO_TABLES)),
         copy(home.join(".config/mise/config.toml"), &|text| tables(text, MISE_TABLES)),
         copy(home.join(".npmrc"), &|text| Some(npm_registries(text))),
+        copy("/etc/pip.conf".into(), &pip_indexes),
+        copy(home.join(".config/pip/pip.conf"), &pip_indexes),
+        copy(home.join(".pip/pip.conf"), &pip_indexes),
         copy(home.join(".tool-versions"), &|text| Some(text.to_owned())),
     ];
     files.into_iter().flatten().collect()
@@ -57,6 +60,20 @@ fn npm_registries(text: &str) -> String {
         .filter(|(key, _)| *key == "registry" || key.starts_with('@') && key.ends_with(":registry"))
         .map(|(key, url)| format!("{key}={}\n", without_userinfo(url)))
         .collect()
+}
+
+fn pip_indexes(text: &str) -> Option<String> {
+    let (mut kept, mut is_wanted) = (String::new(), false);
+    for line in text.lines().filter(|line| !line.trim().is_empty()) {
+        // An indented line carries on the value before it.
+        if !line.starts_with(char::is_whitespace) {
+            let key = line.split(['=', ':']).next()?.trim().replace('_', "-").to_lowercase();
+            is_wanted = key.starts_with('[')
+                || ["index-url", "extra-index-url", "trusted-host"].contains(&key.as_str());
+        }
+        kept.extend(is_wanted.then(|| without_userinfo(line) + "\n"));
+    }
+    kept.contains("://").then_some(kept)
 }
 
 #[cfg(test)]

@@ -12,6 +12,7 @@ struct Location {
     default: &'static str,
     /// Below the folder. The empty path is all of it.
     programs: &'static [&'static str],
+    /// What the tool must be able to write to.
     caches: &'static [&'static str],
 }
 
@@ -34,8 +35,8 @@ const LOCATIONS: &[Location] = &[
     location("GRADLE_USER_HOME", ".gradle", &[], &["caches/modules-2", "wrapper"]),
     location("MISE_DATA_DIR", ".local/share/mise", &["installs", "plugins", "shims"], &[]),
     location("NVM_DIR", ".nvm", &[""], &[]),
-    location("PYENV_ROOT", ".pyenv", &[""], &[]),
-    location("RBENV_ROOT", ".rbenv", &[""], &[]),
+    location("PYENV_ROOT", ".pyenv", &[""], &["shims"]),
+    location("RBENV_ROOT", ".rbenv", &[""], &["shims"]),
     location("RUSTUP_HOME", ".rustup", &[""], &[]),
     location("SDKMAN_DIR", ".sdkman", &["candidates"], &[]),
     location("UV_CACHE_DIR", ".cache/uv", &[], &[""]),
@@ -51,6 +52,8 @@ const LOCATIONS: &[Location] = &[
     location("", "", &[], &[".m2/repository", ".yarn/berry/cache"]),
 ];
 
+/// From `.nvm` down to `versions/node/v22/etc`.
+const SETTINGS_DEPTH: u32 = 4;
 /// One of these beside a `bin` folder marks an installation.
 const INSTALL_MARKS: &[&str] = &["lib", "lib64", "libexec", "share", "include", "pkg/tool"];
 /// What is shown of a prefix that also holds the user's own things.
@@ -112,8 +115,7 @@ impl Toolchains<'_> {
             self.add_installation(&real);
             self.show_without_secrets(&real);
         }
-        let entries = real.read_dir().into_iter().flatten().flatten();
-        for link in entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_symlink())) {
+        for link in entries(&real).filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_symlink())) {
             // Most links name a neighbour, which is visible already.
             let leads_away = link.path().read_link().is_ok_and(|target| target.components().count() > 1);
             if leads_away && self.view.shows(&real) {
@@ -159,22 +161,17 @@ impl Toolchains<'_> {
     /// One mount where the folder is clean; otherwise one for each thing in it that is.
     fn show_without_secrets(&mut self, folder: &Path) {
         let Some(real) = self.admit(folder).filter(|real| !self.view.shows(real)) else { return };
-        let is_secret = |path: &PathBuf| secret_files::is_secret_in_toolchain(path);
-        let entries = |folder: &Path| -> Vec<PathBuf> {
-            folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).collect()
-        };
-        let (children, settings) = (entries(&real), real.join("etc"));
-        if !children.iter().chain(&entries(&settings)).any(is_secret) {
-            return self.view.show(&real, Access::ReadOnly);
-        }
-        for child in children.iter().filter(|child| !is_secret(child)) {
-            if child.is_symlink() {
-                self.view.resolve(child);
-            } else if *child == settings {
-                self.show_without_secrets(child);
-            } else {
-                self.view.show(child, Access::ReadOnly);
-            }
+        let secrets = secrets_in(&real, SETTINGS_DEPTH);
+        self.show_around(&real, &secrets);
+    }
+
+    fn show_around(&mut self, path: &Path, secrets: &[PathBuf]) {
+        if path.is_symlink() {
+            self.view.resolve(path);
+        } else if !secrets.iter().any(|secret| secret.starts_with(path)) {
+            self.view.show(path, Access::ReadOnly);
+        } else if !secrets.iter().any(|secret| secret == path) {
+            entries(path).for_each(|entry| self.show_around(&entry.path(), secrets));
         }
     }
 
@@ -194,6 +191,30 @@ impl Toolchains<'_> {
     fn is_private(&self, path: &Path) -> bool {
         self.private.iter().any(|private| path.starts_with(private))
     }
+}
+
+/// Looks where a prefix keeps its settings, and likewise in the prefixes that a version manager holds.
+fn secrets_in(folder: &Path, depth: u32) -> Vec<PathBuf> {
+    let mut secrets = Vec::new();
+    let holds_prefixes = folder
+        .ancestors()
+        .take(2)
+        .any(|folder| ["versions", "installs"].iter().any(|name| folder.ends_with(name)));
+    for entry in entries(folder) {
+        let (path, name) = (entry.path(), entry.file_name());
+        let leads_on = holds_prefixes && !["bin", "include", "lib", "share"].iter().any(|part| name == *part)
+            || ["etc", "versions", "installs"].iter().any(|part| name == *part);
+        if secret_files::is_secret_in_toolchain(&path) {
+            secrets.push(path);
+        } else if leads_on && depth > 0 && entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+            secrets.extend(secrets_in(&path, depth - 1));
+        }
+    }
+    secrets
+}
+
+fn entries(folder: &Path) -> impl Iterator<Item = std::fs::DirEntry> + use<> {
+    folder.read_dir().into_iter().flatten().flatten()
 }
 
 fn is_bin(folder: &Path) -> bool {

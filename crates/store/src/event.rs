@@ -47,6 +47,11 @@ pub enum Event {
     Answer {
         text: String,
     },
+    /// The gate wants the person's word on a request. The answer shows in the audit log.
+    Permission {
+        request: String,
+        meaning: String,
+    },
     /// The workspace's changes are now kept on the host.
     Checkpoint {
         files: usize,

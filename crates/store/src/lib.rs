@@ -1,6 +1,9 @@
 //! The event log: the truth about every session. Many processes may use it at once.
 
+mod accounts;
+pub mod audit;
 mod event;
+mod grants;
 
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
@@ -10,15 +13,18 @@ use anyhow::{Context, Result};
 use diagnostic::{Advise, FULL_DISK_HINT, problem};
 use jiff::Timestamp;
 use rusqlite::config::DbConfig;
-use rusqlite::{Connection, ErrorCode, Row, params};
+use rusqlite::{Connection, ErrorCode, Params, Row, params};
 use rusqlite_migration::{M, Migrations};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub use crate::accounts::Spending;
 pub use crate::event::{Event, Outcome, Work};
+pub use crate::grants::{Answer, Effect, Grant, OpenQuestion, Question, Scope};
 
 /// Only ever add to the end.
-const MIGRATIONS: &[M<'_>] = &[M::up(include_str!("migrations/1.sql"))];
+const MIGRATIONS: &[M<'_>] =
+    &[M::up(include_str!("migrations/1.sql")), M::up(include_str!("migrations/2.sql"))];
 const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A commit reaches the kernel at once, which survives a kill; [`Store::sync`] takes it to the disk.
@@ -98,6 +104,7 @@ impl Store {
             Migrations::from_slice(MIGRATIONS).to_latest(&mut connection)?;
         }
         explained(connection.execute_batch(SETTINGS))?;
+        connection.set_prepared_statement_cache_capacity(32);
         Ok(connection)
     }
 
@@ -105,39 +112,65 @@ impl Store {
         let sql = "INSERT INTO sessions (id, folder, project, title, started, work) VALUES (?, ?, ?, ?, ?, ?) RETURNING *";
         let values =
             params![id, folder, project, title, Timestamp::now().as_millisecond(), name(Work::Unknown)?];
-        // Reading every row ends the statement, and only then is it committed.
-        let created =
-            self.connection.prepare(sql).and_then(|mut insert| insert.query_map(values, session)?.collect());
-        let mut created: Vec<_> = explained(created).context("could not record the session")?;
-        created.pop().context("the new session is missing")
+        self.rows(sql, values, session)
+            .context("could not record the session")?
+            .pop()
+            .context("the new session is missing")
     }
 
     pub fn append(&self, session: &Session, event: Event) -> Result<Record> {
         let (time, json) =
             (Timestamp::from_millisecond(Timestamp::now().as_millisecond())?, serde_json::to_string(&event)?);
-        let (outcome, cost) = match &event {
-            Event::Ended { outcome, .. } => (Some(name(outcome)?), None),
-            Event::Reply { cost, .. } => (None, *cost),
-            _ => (None, None),
-        };
+        let outcome = if let Event::Ended { outcome, .. } = &event { Some(name(outcome)?) } else { None };
         let work = event.work().map(name).transpose()?;
         let write = || {
-            let transaction = rusqlite::Transaction::new_unchecked(
-                &self.connection,
-                rusqlite::TransactionBehavior::Immediate,
-            )?;
             let insert = "INSERT INTO events (session, sequence, time, event)
                 VALUES (?1, (SELECT coalesce(max(sequence), 0) + 1 FROM events WHERE session = ?1), ?2, ?3) RETURNING sequence";
-            let values = params![session.number, time.as_millisecond(), json];
-            let sequence = transaction.prepare_cached(insert)?.query_row(values, |row| row.get(0))?;
-            if outcome.is_some() || work.is_some() || cost.is_some() {
-                let update = "UPDATE sessions SET outcome = coalesce(?2, outcome), work = coalesce(?3, work),
-                    cost = coalesce(coalesce(cost, 0) + ?4, cost) WHERE number = ?1";
-                transaction.prepare_cached(update)?.execute(params![session.number, outcome, work, cost])?;
+            let sequence = self
+                .rows(insert, params![session.number, time.as_millisecond(), json], |row| row.get(0))?
+                .pop();
+            if outcome.is_some() || work.is_some() {
+                let update = "UPDATE sessions SET outcome = coalesce(?2, outcome), work = coalesce(?3, work) WHERE number = ?1";
+                self.execute(update, params![session.number, outcome, work])?;
             }
-            transaction.commit().map(|()| sequence)
+            if outcome.is_some() {
+                self.execute("DELETE FROM questions WHERE session = ?", [session.number])?;
+                self.execute(
+                    "DELETE FROM grants WHERE scope = ?",
+                    [Scope::Session(session.id.clone()).to_string()],
+                )?;
+            }
+            sequence.context("the new event is missing")
         };
-        Ok(Record { sequence: explained(write()).context("could not write to the log")?, time, event })
+        Ok(Record { sequence: self.atomically(write).context("could not write to the log")?, time, event })
+    }
+
+    /// No other process writes in between, and an error leaves nothing written.
+    pub fn atomically<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.execute("BEGIN IMMEDIATE", [])?;
+        let done = work().and_then(|value| self.execute("COMMIT", []).map(|_| value));
+        if done.is_err() && !self.connection.is_autocommit() {
+            self.execute("ROLLBACK", [])?;
+        }
+        done
+    }
+
+    /// Returns how many rows changed.
+    fn execute(&self, sql: &str, values: impl Params) -> Result<usize> {
+        explained(self.connection.prepare_cached(sql).and_then(|mut statement| statement.execute(values)))
+    }
+
+    fn rows<T>(
+        &self,
+        sql: &str,
+        values: impl Params,
+        read: impl FnMut(&Row<'_>) -> rusqlite::Result<T>,
+    ) -> Result<Vec<T>> {
+        explained(
+            self.connection
+                .prepare_cached(sql)
+                .and_then(|mut query| query.query_map(values, read)?.collect()),
+        )
     }
 
     /// Puts everything so far on the disk, where it survives a power cut.
@@ -156,9 +189,7 @@ impl Store {
         );
         let values =
             params![filter.project, filter.id_prefix, filter.work.map(name).transpose()?, filter.limit];
-        explained(
-            self.connection.prepare(&sql).and_then(|mut query| query.query_map(values, session)?.collect()),
-        )
+        self.rows(&sql, values, session)
     }
 
     /// Passes each event after number `after` to `visit`, in order, without holding them all.

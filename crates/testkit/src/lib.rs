@@ -1,6 +1,8 @@
-//! A scripted model server on loopback, for tests and benchmarks. It speaks whichever API the path names.
+//! Servers on loopback, for tests and benchmarks: a scripted model that speaks whichever API the path
+//! names, and a web site.
 
 mod events;
+mod site;
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -10,6 +12,7 @@ use std::time::Instant;
 use serde_json::Value;
 
 pub use crate::events::{INPUT_TOKENS, OUTPUT_TOKENS};
+pub use crate::site::{Certificates, Site};
 
 #[derive(Debug, Clone)]
 pub struct Request {

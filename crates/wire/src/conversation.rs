@@ -10,6 +10,22 @@ pub struct Task {
     pub instructions: Vec<Instructions>,
     pub tools: Tools,
     pub place: Place,
+    pub search: Option<Search>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Search {
+    pub engine: SearchEngine,
+    pub url: String,
+    /// Stands for the key.
+    pub placeholder: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum SearchEngine {
+    Brave,
+    Searxng,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -27,6 +43,9 @@ pub struct Place {
     pub isolated: bool,
     pub in_place: bool,
     pub is_repository: bool,
+    pub has_network: bool,
+    /// For each secret, its variable and the rules for its use.
+    pub secrets: Vec<(String, Vec<String>)>,
 }
 
 /// Which tools the model is offered.
@@ -38,11 +57,23 @@ pub struct Tools {
     pub write: bool,
     pub edit: bool,
     pub ask: bool,
+    pub web_fetch: bool,
+    pub web_search: bool,
+    pub http_request: bool,
 }
 
 impl Default for Tools {
     fn default() -> Self {
-        Self { shell: true, read: true, write: true, edit: true, ask: true }
+        Self {
+            shell: true,
+            read: true,
+            write: true,
+            edit: true,
+            ask: true,
+            web_fetch: true,
+            web_search: true,
+            http_request: true,
+        }
     }
 }
 

@@ -41,11 +41,18 @@ pub async fn send_data(
 pub async fn receive_frame<T: DeserializeOwned>(
     stream: &mut (impl AsyncRead + Unpin),
 ) -> io::Result<Option<Frame<T>>> {
+    read(stream, limits::FRAME_BYTES).await
+}
+
+async fn read<T: DeserializeOwned>(
+    stream: &mut (impl AsyncRead + Unpin),
+    most: usize,
+) -> io::Result<Option<Frame<T>>> {
     let mut kind = [0];
     if stream.read(&mut kind).await? == 0 {
         return Ok(None);
     }
-    let mut payload = vec![0; checked(stream.read_u32().await? as usize)?];
+    let mut payload = vec![0; checked(stream.read_u32().await? as usize, most)?];
     stream.read_exact(&mut payload).await?;
     Ok(Some(match kind {
         [MESSAGE] => Frame::Message(serde_json::from_slice(&payload)?),
@@ -57,7 +64,15 @@ pub async fn receive_frame<T: DeserializeOwned>(
 
 /// The next frame, which must be a message.
 pub async fn receive<T: DeserializeOwned>(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<T> {
-    match receive_frame(stream).await? {
+    receive_within(stream, limits::FRAME_BYTES).await
+}
+
+/// For where the other side can make us wait for many messages at once.
+pub async fn receive_within<T: DeserializeOwned>(
+    stream: &mut (impl AsyncRead + Unpin),
+    most: usize,
+) -> io::Result<T> {
+    match read(stream, most).await? {
         Some(Frame::Message(message)) => Ok(message),
         Some(Frame::Data(..)) => Err(invalid("data where a message was due".into())),
         None => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the link closed")),
@@ -65,15 +80,15 @@ pub async fn receive<T: DeserializeOwned>(stream: &mut (impl AsyncRead + Unpin))
 }
 
 async fn write(stream: &mut (impl AsyncWrite + Unpin), kind: u8, mut frame: Vec<u8>) -> io::Result<()> {
-    let length = checked(frame.len() - HEADER_BYTES)? as u32;
+    let length = checked(frame.len() - HEADER_BYTES, limits::FRAME_BYTES)? as u32;
     frame[0] = kind;
     frame[1..HEADER_BYTES].copy_from_slice(&length.to_be_bytes());
     stream.write_all(&frame).await
 }
 
-fn checked(length: usize) -> io::Result<usize> {
-    if length > limits::FRAME_BYTES {
-        return Err(invalid(format!("a frame of {length} bytes; the limit is {}", limits::FRAME_BYTES)));
+fn checked(length: usize, most: usize) -> io::Result<usize> {
+    if length > most {
+        return Err(invalid(format!("a frame of {length} bytes; the limit is {most}")));
     }
     Ok(length)
 }

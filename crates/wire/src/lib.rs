@@ -7,6 +7,7 @@ pub mod conversation;
 pub mod frame;
 pub mod limits;
 pub mod link;
+pub mod network;
 pub mod path;
 pub mod process;
 
@@ -17,7 +18,7 @@ use serde::{Deserialize, Serialize};
 /// The first message of a stream that the host opens.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Open {
-    /// Always the link's first stream. Answered with an [`Ack`].
+    /// Always the link's first stream. Answered with warnings, which are usually none.
     Setup(Setup),
     /// Then raw input one way, and frames of output and a [`process::Exit`] the other.
     Exec(process::Command),
@@ -51,6 +52,9 @@ pub struct Setup {
     pub directory: OsString,
     /// `None` on the back end that isolates nothing.
     pub confinement: Option<Confinement>,
+    /// The places on loopback that rules name, each with its host as the rule has it. Inside, they lead
+    /// to the broker.
+    pub forwarded: Vec<(String, std::net::SocketAddr)>,
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]

@@ -12,6 +12,10 @@ pub const CHUNK_BYTES: usize = 64 * KIB;
 pub const STREAMS: usize = 512;
 /// Unread data on all streams together.
 pub const BUFFERED_BYTES: usize = 128 * MIB;
+/// Connections from a sandbox at once. More wait their turn.
+pub const CONNECTIONS: usize = STREAMS - 64;
+/// The message that opens a connection.
+pub const DIAL_BYTES: usize = 1024;
 pub const PATH_BYTES: usize = 4096;
 
 /// From starting a back end to the guest's first answer.

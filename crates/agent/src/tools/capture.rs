@@ -90,7 +90,7 @@ impl Capture {
 }
 
 /// Binary output would cost the model thousands of tokens and tell it nothing.
-fn readable(bytes: &[u8]) -> String {
+pub(super) fn readable(bytes: &[u8]) -> String {
     let text = String::from_utf8_lossy(bytes);
     let is_noise = |c: char| c == '\u{fffd}' || c.is_control() && !matches!(c, '\n' | '\r' | '\t' | '\x1b');
     let noise = text.chars().filter(|&c| is_noise(c)).count();

@@ -71,7 +71,11 @@ fn edit(content: &[u8], request: &Arguments) -> Result<(Vec<u8>, String)> {
     let in_file_style = |text: &str| {
         if uses_crlf { text.replace("\r\n", "\n").replace('\n', "\r\n") } else { text.to_owned() }
     };
-    let (old, new) = (in_file_style(&request.old), in_file_style(&request.new));
+    let is_there_as_written = request.old.contains('\n')
+        && memmem::find(content, request.old.as_bytes()).is_some()
+        && memmem::find(content, in_file_style(&request.old).as_bytes()).is_none();
+    let [old, new] = [&request.old, &request.new]
+        .map(|text| if is_there_as_written { text.clone() } else { in_file_style(text) });
 
     let (mut found, mut how) = (exact(content, &old, &new), "");
     if found.is_empty() {
@@ -173,7 +177,8 @@ mod tests {
 
     #[test]
     fn an_edit_changes_only_what_it_names() {
-        let cases: [(&[u8], &str, &str, &[u8]); 7] = [
+        let cases: [(&[u8], &str, &str, &[u8]); 8] = [
+            (b"a\r\nb\nc\nd\r\n", "b\nc", "B\nC", b"a\r\nB\nC\nd\r\n"),
             (b"a = 1\nb = 2\n", "b = 2", "b = 3", b"a = 1\nb = 3\n"),
             (b"a\r\nb\r\nc\r\n", "a\nb", "x\ny\nz", b"x\r\ny\r\nz\r\nc\r\n"),
             (b"caf\xe9\nold\n", "old", "new", b"caf\xe9\nnew\n"),

@@ -8,7 +8,7 @@ mod responses;
 use anyhow::Result;
 use bytes::Bytes;
 use serde_json::{Map, Value};
-use wire::conversation::{Block, Call, Content, Image, Preamble, Reply};
+use wire::conversation::{Block, Call, Content, Image, Preamble, Reply, Usage};
 
 use super::draft::Draft;
 use super::failure::Failure;
@@ -37,6 +37,18 @@ pub(super) trait Dialect: Sync {
     fn encode_reply(&self, blocks: &[Block], is_own: bool) -> Vec<Value>;
 
     fn decode(&self, event: &Value, draft: &mut Draft) -> Result<(), Failure>;
+
+    /// Takes whatever usage an event, or a whole reply, reports.
+    fn add_usage(&self, event: &Value, usage: &mut Usage);
+}
+
+pub(super) fn of(api: Api) -> &'static dyn Dialect {
+    match api {
+        Api::Openai => &chat::Chat,
+        Api::OpenaiResponses => &responses::Responses,
+        Api::Anthropic => &anthropic::Anthropic,
+        Api::Gemini => &gemini::Gemini,
+    }
 }
 
 /// A request's body, all but its history.
@@ -61,13 +73,13 @@ pub(super) struct Encoder {
 
 impl Encoder {
     pub(super) fn new(target: &Target) -> Self {
-        let dialect: &dyn Dialect = match target.api {
-            Api::Openai => &chat::Chat,
-            Api::OpenaiResponses => &responses::Responses,
-            Api::Anthropic => &anthropic::Anthropic,
-            Api::Gemini => &gemini::Gemini,
-        };
-        Self { dialect, options: Vec::new(), withdrawn: Vec::new(), start: Vec::new(), encoded_turns: 0 }
+        Self {
+            dialect: of(target.api),
+            options: Vec::new(),
+            withdrawn: Vec::new(),
+            start: Vec::new(),
+            encoded_turns: 0,
+        }
     }
 
     pub(super) fn url(&self, target: &Target) -> String {
@@ -94,6 +106,11 @@ impl Encoder {
         }
         body.extend_from_slice(b"]}");
         Ok(body.into())
+    }
+
+    pub(super) fn decode(&self, event: &Value, draft: &mut Draft) -> Result<(), Failure> {
+        self.dialect.add_usage(event, &mut draft.usage);
+        self.dialect.decode(event, draft)
     }
 
     pub(super) fn forget_history(&mut self) {

@@ -4,10 +4,13 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use secrecy::SecretString;
+use secrecy::{ExposeSecret, SecretString};
 
 use crate::Source;
 use crate::scrub::Scrubber;
+
+/// A shorter key, like the "ollama" that local servers are given, is a word and not a secret.
+const SHORTEST_KEY: usize = 8;
 
 pub(super) struct Keys {
     /// The first is in use. Empty for a server that takes none.
@@ -27,7 +30,12 @@ impl Keys {
             Ok(Key { secret: source.read(base)?, source: source.clone(), ready_at: Instant::now() })
         };
         let ring = sources.iter().map(read).collect::<Result<Vec<_>>>()?;
-        Ok(Self { scrubber: Scrubber::new(ring.iter().map(|key| &key.secret)), ring })
+        Ok(Self {
+            scrubber: Scrubber::new(
+                ring.iter().map(|key| key.secret.expose_secret()).filter(|key| key.len() >= SHORTEST_KEY),
+            )?,
+            ring,
+        })
     }
 
     pub(super) fn current(&self) -> Option<&Key> {

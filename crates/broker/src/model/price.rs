@@ -1,9 +1,12 @@
 //! What a request cost.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Deserializer, de};
 use wire::conversation::Usage;
 
-use super::settings::Target;
+use super::presets::Preset;
+use crate::policy::place::Origin;
 
 /// Dollars per million tokens. Cached tokens cost as much as other input unless said otherwise.
 #[derive(Debug, Clone, Copy, Deserialize)]
@@ -45,15 +48,45 @@ const LISTINGS: &[Listing] = include!(concat!(env!("OUT_DIR"), "/prices.rs"));
 /// Endings that name another release of the same model, at the same price.
 const RELEASE_WORDS: &[&str] = &["latest", "preview", "exp", "chat", "codex", "max", "v1:0"];
 
-/// The user's own price counts first, then what the provider said that it charged, then the table.
-pub(super) fn cost(target: &Target, usage: &Usage, charged: Option<f64>) -> Option<f64> {
-    if let Some(Price { input, output, cache_read, cache_write }) = target.settings.price {
-        let rates = [input, cache_read.unwrap_or(input), cache_write.unwrap_or(input), output];
-        return Some(at_rates(usage, rates.map(|Dollars(rate)| rate)));
+/// How one model at one provider is priced.
+#[derive(Clone)]
+pub(crate) struct Pricing {
+    pub(super) own: Option<Price>,
+    pub(super) preset: Option<&'static Preset>,
+    pub(super) model: String,
+}
+
+impl Pricing {
+    /// The user's own price counts first, then what the provider said that it charged, then the table.
+    pub(crate) fn cost(&self, usage: &Usage, charged: Option<f64>) -> Option<f64> {
+        if let Some(Price { input, output, cache_read, cache_write }) = self.own {
+            let rates = [input, cache_read.unwrap_or(input), cache_write.unwrap_or(input), output];
+            return Some(at_rates(usage, rates.map(|Dollars(rate)| rate)));
+        }
+        let free = self.preset.is_some_and(|preset| preset.is_local).then_some(0.0);
+        let provider = self.preset.and_then(|preset| preset.priced_as);
+        charged.filter(|charged| *charged >= 0.0).or(free).or_else(|| listed(provider, &self.model, usage))
     }
-    let free = target.preset.is_some_and(|preset| preset.is_local).then_some(0.0);
-    let provider = target.preset.and_then(|preset| preset.priced_as);
-    charged.filter(|charged| *charged >= 0.0).or(free).or_else(|| listed(provider, &target.model, usage))
+}
+
+/// What it takes to price a request by where it goes.
+pub struct Tariffs {
+    /// Each provider's place and name. The user's own come first.
+    pub(super) providers: Vec<(Origin, String)>,
+    /// By `PROVIDER/MODEL`.
+    pub(super) prices: BTreeMap<String, Price>,
+}
+
+impl Tariffs {
+    /// At a provider, a request that hides its model's name is metered all the same.
+    pub(super) fn pricing(&self, origin: &Origin, model: Option<String>) -> Option<Pricing> {
+        let mut here =
+            self.providers.iter().filter(|(place, _)| place == origin).map(|(_, name)| name).peekable();
+        let preset = here.peek().and_then(|name| super::presets::find(name));
+        let model = model.or(here.peek().map(|_| String::new()))?;
+        let own = here.find_map(|provider| self.prices.get(&format!("{provider}/{model}"))).copied();
+        Some(Pricing { own, preset, model })
+    }
 }
 
 fn at_rates(usage: &Usage, rates: Rates) -> f64 {

@@ -1,5 +1,6 @@
 //! Asking a model's server for one reply, as often as it takes.
 
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
@@ -7,19 +8,22 @@ use bytes::Bytes;
 use diagnostic::{Advise, Report};
 use futures_util::StreamExt;
 use http::{HeaderValue, Request, Uri, header};
-use http_body_util::{BodyExt, Full, Limited};
+use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use secrecy::ExposeSecret;
 use sse_stream::SseStream;
 use tokio::time::timeout;
 
 use super::dialect::Encoder;
-use super::draft::Draft;
+use super::draft::{Draft, Stop};
 use super::failure::{Failure, Kind};
 use super::keys::Keys;
 use super::settings::Target;
-use super::{Progress, Transcript, price};
-use crate::Upstream;
+use super::{Progress, Transcript};
+use crate::gate::{Estimate, Purpose, Ticket};
+use crate::policy::place::{Access, Act, Origin, UrlPath};
+use crate::upstream::{Body, whole_body};
+use crate::{Gate, OverBudget};
 
 const RETRIES: u32 = 8;
 /// Before any reply has come, a failing server is more likely set up wrongly than having a bad minute.
@@ -39,15 +43,15 @@ const MESSAGE_CHARACTERS: usize = 600;
 
 pub(super) struct Remote {
     target: Target,
-    url: Uri,
+    pub(super) url: Uri,
+    access: Access,
     keys: Keys,
-    upstream: Upstream,
     encoder: Encoder,
     has_replied: bool,
 }
 
 impl Remote {
-    pub(super) fn new(target: Target, base: &std::path::Path, upstream: Upstream) -> Result<Self> {
+    pub(super) fn new(target: Target, base: &std::path::Path) -> Result<Self> {
         let keys = Keys::read(&target.keys, base)
             .with_context(|| format!("could not get the key for {}", target.provider))
             .hint(format!(
@@ -55,28 +59,50 @@ impl Remote {
                 target.provider
             ))?;
         let encoder = Encoder::new(&target);
-        let url = encoder
+        let url: Uri = encoder
             .url(&target)
             .parse()
             .with_context(|| format!("{:?} cannot be part of a URL", target.model))?;
-        upstream.warm_up(&url);
-        Ok(Self { target, url, keys, upstream, encoder, has_replied: false })
+        let place = Origin::of(&url).and_then(|origin| Ok((origin, UrlPath::parse(url.path())?)));
+        let (origin, path) = place
+            .map_err(anyhow::Error::msg)
+            .with_context(|| format!("{} has no usable URL", target.name))?;
+        let access = Access { method: "POST".into(), origin, path, act: Act::Write };
+        Ok(Self { target, url, access, keys, encoder, has_replied: false })
     }
 
     /// Also returns the cost.
     pub(super) async fn complete(
         &mut self,
+        gate: &Gate,
         transcript: &mut Transcript,
         progress: &mut dyn FnMut(Progress),
     ) -> Result<(Draft, Option<f64>)> {
         let (mut retries, mut stalls) = (0, 0);
         loop {
             let body = self.encoder.body(&self.target, transcript)?;
-            let mut failure = match self.attempt(self.request(body)?, stalls, progress).await {
+            let estimate = Estimate::new(self.target.pricing(), &body);
+            let mut ticket = self.ticket(gate, &estimate)?;
+            ticket.sent_bytes.store(body.len() as u64, Ordering::Relaxed);
+            let mut failure = match self.attempt(&mut ticket, self.request(body)?, stalls, progress).await {
                 Ok(mut draft) => {
                     self.has_replied = true;
                     draft.texts_mut().for_each(|text| self.keys.scrubber.scrub(text));
-                    let cost = price::cost(&self.target, &draft.usage, draft.cost);
+                    // A server that reports no usage must not slip under every limit.
+                    if draft.usage.total() == 0 {
+                        draft.usage = estimate.with_output(draft.texts_mut().map(|text| text.len()).sum());
+                    }
+                    // llama.cpp's Responses API does not say that it stopped at the limit.
+                    if self
+                        .target
+                        .settings
+                        .max_output_tokens
+                        .is_some_and(|most| draft.usage.output == most.get())
+                    {
+                        draft.stop = Some(Stop::OutputLimit);
+                    }
+                    let cost = estimate.pricing.cost(&draft.usage, draft.cost);
+                    ticket.meter(draft.usage, cost);
                     return Ok((draft, cost));
                 }
                 Err(failure) => failure,
@@ -84,6 +110,8 @@ impl Remote {
             // Scrub before truncating: a secret cut in half would no longer match.
             self.keys.scrubber.scrub(&mut failure.message);
             failure.message = failure.message.chars().take(MESSAGE_CHARACTERS).collect();
+            ticket.completion.error = Some(failure.message.clone());
+            drop(ticket);
             stalls += u32::from(failure.kind == Kind::Stalled);
             let Some(wait) = self.recover(&mut failure, retries, transcript) else {
                 return self.give_up(&failure);
@@ -94,7 +122,17 @@ impl Remote {
         }
     }
 
-    fn request(&self, body: Bytes) -> Result<Request<Full<Bytes>>> {
+    fn ticket(&self, gate: &Gate, estimate: &Estimate) -> Result<Ticket> {
+        let purpose = Purpose { model: Some(estimate), ..Purpose::default() };
+        let issued =
+            gate.admit_model(self.access.clone()).and_then(|admitted| gate.issue(&admitted, purpose));
+        issued.map_err(|denial| match denial.is_over_budget {
+            true => OverBudget(denial.reason).into(),
+            false => anyhow!(denial.reason).context(format!("could not ask {}", self.target.name)),
+        })
+    }
+
+    fn request(&self, body: Bytes) -> Result<Request<Body>> {
         let mut request = Request::post(self.url.clone())
             .header(header::CONTENT_TYPE, "application/json")
             .header(header::ACCEPT, "text/event-stream")
@@ -108,12 +146,13 @@ impl Remote {
             value.set_sensitive(true);
             request = request.header(name, value);
         }
-        Ok(request.body(Full::new(body))?)
+        Ok(request.body(whole_body(body))?)
     }
 
     async fn attempt(
         &self,
-        request: Request<Full<Bytes>>,
+        ticket: &mut Ticket,
+        request: Request<Body>,
         stalls: u32,
         progress: &mut dyn FnMut(Progress),
     ) -> Result<Draft, Failure> {
@@ -125,7 +164,7 @@ impl Remote {
         };
 
         let before = patience(SILENCE_BEFORE_REPLY);
-        let response = timeout(before, self.upstream.send(request)).await.map_err(|_| stalled(before))?;
+        let response = timeout(before, ticket.send(request)).await.map_err(|_| stalled(before))?;
         let (head, body) = response.map_err(|error| unanswered(&error))?.into_parts();
 
         let kind =
@@ -160,7 +199,8 @@ impl Remote {
                     let event = event.map_err(|error| {
                         Failure::new(Kind::Passing, format!("the stream is garbled: {error}"))
                     })?;
-                    self.encoder.dialect.decode(&event, &mut draft)?;
+                    ticket.completion.received_bytes += json.len() as u64;
+                    self.encoder.decode(&event, &mut draft)?;
                 }
             }
             for mut piece in draft.unshown.drain(..) {

@@ -5,12 +5,13 @@ use std::num::{NonZeroU32, NonZeroU64};
 use std::path::Path;
 
 use anyhow::Result;
-use diagnostic::{nearest, problem};
+use diagnostic::{did_you_mean, problem};
 use http::Uri;
 use serde::Deserialize;
 
 use super::presets::{self, PRESETS, Preset};
-use super::price::Price;
+use super::price::{Price, Pricing, Tariffs};
+use crate::policy::place::Origin;
 use crate::{Source, Sources};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
@@ -88,12 +89,28 @@ pub(super) struct Target {
 }
 
 impl Target {
+    pub(super) fn pricing(&self) -> Pricing {
+        Pricing { own: self.settings.price, preset: self.preset, model: self.model.clone() }
+    }
+
     pub(super) fn is_preset(&self, name: &str) -> bool {
         self.preset.is_some_and(|preset| preset.name == name)
     }
 }
 
 impl Catalog<'_> {
+    pub fn tariffs(&self) -> Tariffs {
+        let own = self.providers.iter().map(|(name, provider)| (provider.base_url.clone(), name.as_str()));
+        let presets = PRESETS
+            .iter()
+            .map(|preset| (preset.moved_url().or_else(|| preset.usual_url().ok()), preset.name));
+        let place = |(url, name): (Option<String>, &str)| {
+            Some((Origin::of(&url?.trim().parse().ok()?).ok()?, name.to_owned()))
+        };
+        let prices = self.models.iter().filter_map(|(name, model)| Some((name.clone(), model.price?)));
+        Tariffs { providers: own.chain(presets).filter_map(place).collect(), prices: prices.collect() }
+    }
+
     pub(super) fn default_model(&self) -> Result<String> {
         let has_key =
             |preset: &&Preset| preset.key_variable().is_some() || self.providers.contains_key(preset.name);
@@ -121,10 +138,8 @@ impl Catalog<'_> {
         if configured.is_none() && preset.is_none() {
             let known =
                 self.providers.keys().map(String::as_str).chain(PRESETS.iter().map(|preset| preset.name));
-            let guess = nearest(provider, known).unwrap_or_default();
-            let hint = format!(
-                "did you mean `{guess}`? A provider of your own needs [providers.{provider}] in config.toml"
-            );
+            let guess = did_you_mean(provider, known);
+            let hint = format!("{guess}a provider of your own needs [providers.{provider}] in config.toml");
             return Err(problem(format!("there is no provider named `{provider}`"), hint));
         }
         let own = configured.cloned().unwrap_or_default();

@@ -1,7 +1,7 @@
 //! Anthropic's Messages API.
 
 use serde_json::{Value, json};
-use wire::conversation::{Block, Content, Preamble};
+use wire::conversation::{Block, Content, Preamble, Usage};
 
 use super::{Dialect, Envelope, arguments_object, nonempty, sealed};
 use crate::model::draft::{self, Draft, Stop};
@@ -100,10 +100,23 @@ impl Dialect for Anthropic {
         vec![json!({ "role": "assistant", "content": blocks.iter().filter_map(encode).collect::<Vec<_>>() })]
     }
 
+    /// The figures are running totals, and a later event may leave some out.
+    fn add_usage(&self, event: &Value, usage: &mut Usage) {
+        let reported = &event.get("message").unwrap_or(event)["usage"];
+        for (total, value) in [
+            (&mut usage.input, &reported["input_tokens"]),
+            (&mut usage.cache_read, &reported["cache_read_input_tokens"]),
+            (&mut usage.cache_write, &reported["cache_creation_input_tokens"]),
+            (&mut usage.output, &reported["output_tokens"]),
+            (&mut usage.reasoning, &reported["output_tokens_details"]["thinking_tokens"]),
+        ] {
+            *total = value.as_u64().filter(|&tokens| tokens > 0).unwrap_or(*total);
+        }
+    }
+
     fn decode(&self, event: &Value, draft: &mut Draft) -> Result<(), Failure> {
         let index = event["index"].as_u64();
         match event["type"].as_str().unwrap_or_default() {
-            "message_start" => add_usage(&event["message"]["usage"], draft),
             "content_block_start" => begin_block(index, &event["content_block"], draft),
             "content_block_delta" => {
                 if let Some(place) = index.and_then(|index| draft.numbered(index)) {
@@ -111,7 +124,6 @@ impl Dialect for Anthropic {
                 }
             }
             "message_delta" => {
-                add_usage(&event["usage"], draft);
                 draft.stop = match nonempty(&event["delta"]["stop_reason"]) {
                     None => draft.stop,
                     Some("max_tokens") => Some(Stop::OutputLimit),
@@ -166,19 +178,5 @@ fn add_to_block(place: usize, piece: &Value, draft: &mut Draft) {
             let seal = &mut draft.seal(place)[part];
             *seal = format!("{}{more}", seal.as_str().unwrap_or_default()).into();
         }
-    }
-}
-
-/// The figures are running totals, and a later event may leave some out.
-fn add_usage(reported: &Value, draft: &mut Draft) {
-    let usage = &mut draft.usage;
-    for (total, value) in [
-        (&mut usage.input, &reported["input_tokens"]),
-        (&mut usage.cache_read, &reported["cache_read_input_tokens"]),
-        (&mut usage.cache_write, &reported["cache_creation_input_tokens"]),
-        (&mut usage.output, &reported["output_tokens"]),
-        (&mut usage.reasoning, &reported["output_tokens_details"]["thinking_tokens"]),
-    ] {
-        *total = value.as_u64().filter(|&tokens| tokens > 0).unwrap_or(*total);
     }
 }

@@ -88,14 +88,17 @@ impl Dialect for Chat {
         vec![message]
     }
 
+    fn add_usage(&self, event: &Value, total: &mut Usage) {
+        if event["usage"].is_object() {
+            *total = usage(&event["usage"]);
+        }
+    }
+
     fn decode(&self, event: &Value, draft: &mut Draft) -> Result<(), Failure> {
         if !event["error"].is_null() {
             return Err(Failure::from_event(event));
         }
-        if event["usage"].is_object() {
-            draft.usage = usage(&event["usage"]);
-            draft.cost = event["usage"]["cost"].as_f64();
-        }
+        draft.cost = event["usage"]["cost"].as_f64().or(draft.cost);
         let (choice, delta) = (&event["choices"][0], &event["choices"][0]["delta"]);
         if let Some((field, text)) =
             REASONING_FIELDS.iter().find_map(|field| Some((*field, nonempty(&delta[field])?)))

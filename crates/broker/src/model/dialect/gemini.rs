@@ -86,6 +86,17 @@ impl Dialect for Gemini {
         vec![json!({ "role": "model", "parts": blocks.iter().map(encode).collect::<Vec<_>>() })]
     }
 
+    fn add_usage(&self, event: &Value, total: &mut Usage) {
+        let usage = &event["usageMetadata"];
+        if usage["promptTokenCount"].is_u64() {
+            let (cache_read, reasoning) =
+                (count(&usage["cachedContentTokenCount"]), count(&usage["thoughtsTokenCount"]));
+            let input = count(&usage["promptTokenCount"]).saturating_sub(cache_read);
+            let output = count(&usage["candidatesTokenCount"]).saturating_add(reasoning);
+            *total = Usage { input, cache_read, cache_write: 0, output, reasoning };
+        }
+    }
+
     fn decode(&self, event: &Value, draft: &mut Draft) -> Result<(), Failure> {
         if !event["error"].is_null() {
             return Err(Failure::from_event(event));
@@ -95,14 +106,6 @@ impl Dialect for Gemini {
         }
         let candidate = &event["candidates"][0];
         list(&candidate["content"]["parts"]).iter().for_each(|part| add_part(part, draft));
-        let usage = &event["usageMetadata"];
-        if usage["promptTokenCount"].is_u64() {
-            let (cache_read, reasoning) =
-                (count(&usage["cachedContentTokenCount"]), count(&usage["thoughtsTokenCount"]));
-            let input = count(&usage["promptTokenCount"]).saturating_sub(cache_read);
-            let output = count(&usage["candidatesTokenCount"]).saturating_add(reasoning);
-            draft.usage = Usage { input, cache_read, cache_write: 0, output, reasoning };
-        }
         match nonempty(&candidate["finishReason"]) {
             None | Some("FINISH_REASON_UNSPECIFIED") => {}
             Some("STOP") => draft.stop = Some(Stop::Finished),

@@ -80,6 +80,23 @@ impl Dialect for Responses {
         blocks.iter().filter_map(encode).collect()
     }
 
+    fn add_usage(&self, event: &Value, total: &mut Usage) {
+        let Some(usage) =
+            event.get("response").unwrap_or(event).get("usage").filter(|usage| usage.is_object())
+        else {
+            return;
+        };
+        let cache_read = count(&usage["input_tokens_details"]["cached_tokens"]);
+        let cache_write = count(&usage["input_tokens_details"]["cache_write_tokens"]);
+        *total = Usage {
+            input: count(&usage["input_tokens"]).saturating_sub(cache_read).saturating_sub(cache_write),
+            cache_read,
+            cache_write,
+            output: count(&usage["output_tokens"]),
+            reasoning: count(&usage["output_tokens_details"]["reasoning_tokens"]),
+        };
+    }
+
     /// Deltas are only shown. The reply is made of the finished items.
     fn decode(&self, event: &Value, draft: &mut Draft) -> Result<(), Failure> {
         let delta = || event["delta"].as_str().unwrap_or_default().to_owned();
@@ -110,16 +127,6 @@ fn finish(response: &Value, stop: Stop, draft: &mut Draft) {
     if draft.blocks.is_empty() {
         list(&response["output"]).iter().for_each(|item| add_item(item, draft));
     }
-    let usage = &response["usage"];
-    let cache_read = count(&usage["input_tokens_details"]["cached_tokens"]);
-    let cache_write = count(&usage["input_tokens_details"]["cache_write_tokens"]);
-    draft.usage = Usage {
-        input: count(&usage["input_tokens"]).saturating_sub(cache_read).saturating_sub(cache_write),
-        cache_read,
-        cache_write,
-        output: count(&usage["output_tokens"]),
-        reasoning: count(&usage["output_tokens_details"]["reasoning_tokens"]),
-    };
     (draft.stop, draft.is_over) = (Some(stop), true);
 }
 

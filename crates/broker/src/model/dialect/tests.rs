@@ -24,7 +24,7 @@ fn target(api: Api, name: &str) -> Target {
 
 fn decode(api: Api, events: &[Value]) -> (Reply, Usage) {
     let mut draft = Draft::default();
-    events.iter().for_each(|event| Encoder::new(&target(api, "")).dialect.decode(event, &mut draft).unwrap());
+    events.iter().for_each(|event| Encoder::new(&target(api, "")).decode(event, &mut draft).unwrap());
     let usage = draft.usage;
     (draft.into_reply("test/coder", 0), usage)
 }

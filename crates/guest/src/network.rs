@@ -1,0 +1,172 @@
+//! The sandbox's end of the network: a proxy port for programs that know of it, and names that resolve to
+//! loopback for those that do not. Either way the bytes go over the link, and nothing is decided here.
+
+use std::cell::RefCell;
+use std::collections::{HashMap, HashSet};
+use std::ffi::OsString;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::Result;
+use simple_dns::rdata::RData;
+use simple_dns::{CLASS, Packet, PacketFlag, QTYPE, ResourceRecord, TYPE};
+use tokio::net::{TcpListener, TcpStream, UdpSocket};
+use tokio::sync::Semaphore;
+use tokio::task::spawn_local;
+use wire::link::Link;
+use wire::network::{Dial, NAME_SERVER};
+use wire::{Setup, frame, limits};
+
+/// Each name gets the next address after this one, and that tells where a connection was meant to go.
+const FIRST_ADDRESS: u32 = Ipv4Addr::new(127, 128, 0, 1).to_bits();
+const NAMES: usize = 65_536;
+const LISTENERS: usize = 256;
+/// Short, so that a rule for a new port takes effect.
+const ANSWER_SECONDS: u32 = 5;
+const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+
+pub(crate) struct Network {
+    link: Link,
+    connections: Semaphore,
+    addresses: RefCell<HashMap<String, Ipv4Addr>>,
+    names: RefCell<HashMap<IpAddr, String>>,
+    listening: RefCell<HashSet<SocketAddr>>,
+}
+
+/// Starts listening, and adds the proxy's variables. Returns its address, and warnings.
+pub(crate) async fn start(link: Link, setup: &mut Setup) -> Result<(SocketAddr, Vec<String>)> {
+    let (addresses, names, listening) = Default::default();
+    let network = Rc::new(Network {
+        link,
+        connections: Semaphore::new(limits::CONNECTIONS),
+        addresses,
+        names,
+        listening,
+    });
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
+    let proxy = listener.local_addr()?;
+    spawn_local(network.clone().accept(listener, true));
+
+    let mut set = |name: &str, value: OsString| setup.environment.push((name.into(), value));
+    for name in ["http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"] {
+        set(name, format!("http://{proxy}").into());
+    }
+    for name in ["no_proxy", "NO_PROXY"] {
+        set(name, "localhost,127.0.0.1,::1,0.0.0.0".into());
+    }
+    let guest = std::env::current_exe()?.display().to_string().replace('\'', r"'\''");
+    set("GIT_SSH_COMMAND", format!("'{guest}' guest {} {proxy}", crate::ssh::COMMAND).into());
+    set("GIT_SSH_VARIANT", "ssh".into());
+
+    // Without a network of our own, these ports would be the host's.
+    let captured = if setup.confinement.is_some() { network.capture(&setup.forwarded).await } else { Ok(()) };
+    let warning = |error| format!("programs that ignore proxy variables will have no network: {error}");
+    Ok((proxy, captured.err().map(warning).into_iter().collect()))
+}
+
+impl Network {
+    async fn capture(self: Rc<Self>, forwarded: &[(String, SocketAddr)]) -> io::Result<()> {
+        for (host, address) in forwarded {
+            self.names.borrow_mut().entry(address.ip()).or_insert(host.clone());
+            self.listen(*address);
+        }
+        for port in [80, 443] {
+            spawn_local(self.clone().accept(TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).await?, false));
+        }
+        let socket = UdpSocket::bind((NAME_SERVER, 53)).await?;
+        spawn_local(async move {
+            let mut query = [0; 1500];
+            while let Ok((length, client)) = socket.recv_from(&mut query).await {
+                if let Some(answer) = self.answer(&query[..length]).await {
+                    let _ = socket.send_to(&answer, client).await;
+                }
+            }
+        });
+        Ok(())
+    }
+
+    /// Every name exists. The look-up itself never leaves the machine.
+    async fn answer(self: &Rc<Self>, query: &[u8]) -> Option<Vec<u8>> {
+        let query = Packet::parse(query).ok()?;
+        let question = query.questions.first()?;
+        let mut reply = Packet::new_reply(query.id());
+        reply.set_flags(PacketFlag::RECURSION_DESIRED | PacketFlag::RECURSION_AVAILABLE);
+        reply.questions.push(question.clone());
+        if question.qtype == QTYPE::TYPE(TYPE::A) {
+            let name = question.qname.to_string().to_lowercase();
+            let address = self.address_of(&name)?;
+            for port in self.ports_of(name).await.unwrap_or_default() {
+                self.listen((address, port).into());
+            }
+            reply.answers.push(ResourceRecord::new(
+                question.qname.clone(),
+                CLASS::IN,
+                ANSWER_SECONDS,
+                RData::A(address.into()),
+            ));
+        }
+        reply.build_bytes_vec_compressed().ok()
+    }
+
+    fn address_of(&self, name: &str) -> Option<Ipv4Addr> {
+        let mut addresses = self.addresses.borrow_mut();
+        if !addresses.contains_key(name) && addresses.len() < NAMES {
+            let address = Ipv4Addr::from_bits(FIRST_ADDRESS + addresses.len() as u32);
+            addresses.insert(name.to_owned(), address);
+            self.names.borrow_mut().insert(address.into(), name.to_owned());
+        }
+        addresses.get(name).copied()
+    }
+
+    async fn ports_of(&self, name: String) -> io::Result<Vec<u16>> {
+        let mut stream = self.link.open().await?;
+        frame::send(&mut stream, &Dial::Ports(name)).await?;
+        frame::receive(&mut stream).await
+    }
+
+    /// A port that a program of the sandbox's has taken stays that program's.
+    fn listen(self: &Rc<Self>, address: SocketAddr) {
+        let mut listening = self.listening.borrow_mut();
+        if matches!(address.port(), 80 | 443) || listening.contains(&address) || listening.len() >= LISTENERS
+        {
+            return;
+        }
+        let bound = std::net::TcpListener::bind(address)
+            .and_then(|listener| listener.set_nonblocking(true).map(|()| listener));
+        if let Ok(listener) = bound.and_then(TcpListener::from_std) {
+            listening.insert(address);
+            spawn_local(self.clone().accept(listener, false));
+        }
+    }
+
+    async fn accept(self: Rc<Self>, listener: TcpListener, is_proxy: bool) {
+        loop {
+            match listener.accept().await {
+                Ok((client, _)) => drop(spawn_local(self.clone().relay(client, is_proxy))),
+                // Out of descriptors: the connection waits in the backlog.
+                Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
+            }
+        }
+    }
+
+    async fn relay(self: Rc<Self>, mut client: TcpStream, is_proxy: bool) -> Result<()> {
+        let _turn = self.connections.acquire().await?;
+        let dialled = client.local_addr()?;
+        let host =
+            || self.names.borrow().get(&dialled.ip()).cloned().unwrap_or_else(|| dialled.ip().to_string());
+        let dial = if is_proxy { Dial::Proxy } else { Dial::Direct { host: host(), port: dialled.port() } };
+        client.set_nodelay(true)?;
+        let mut stream = self.link.open().await?;
+        frame::send(&mut stream, &dial).await?;
+        tokio::io::copy_bidirectional_with_sizes(
+            &mut client,
+            &mut stream,
+            limits::CHUNK_BYTES,
+            limits::CHUNK_BYTES,
+        )
+        .await?;
+        Ok(())
+    }
+}

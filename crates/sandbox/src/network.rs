@@ -1,0 +1,139 @@
+//! What a sandbox needs in order to use the broker: whom to trust, and the user's package sources.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, FromRawFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{Mode, OFlags};
+use rustix::thread::LinkNameSpaceType;
+use wire::network::NAME_SERVER;
+
+use crate::Spec;
+use crate::secret_files::without_userinfo;
+use crate::view::{Content, View};
+
+/// Where the distributions keep their roots. Inside, each of these has the broker's.
+const BUNDLES: [&str; 3] =
+    ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem"];
+/// For the programs that bring roots of their own.
+pub(crate) const BUNDLE_VARIABLES: &[&str] = &[
+    "AWS_CA_BUNDLE",
+    "CARGO_HTTP_CAINFO",
+    "CURL_CA_BUNDLE",
+    "DENO_CERT",
+    "GIT_SSL_CAINFO",
+    "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
+    "NIX_SSL_CERT_FILE",
+    "NODE_EXTRA_CA_CERTS",
+    "PIP_CERT",
+    "REQUESTS_CA_BUNDLE",
+    "SSL_CERT_FILE",
+];
+/// The system is read-only, but apt can still update its lists and download.
+const APT_SETTINGS: &str = r#"Dir::State "/tmp/apt/"; Dir::State::status "/dev/null"; Dir::Cache "/tmp/apt/"; APT::Sandbox::User "root";"#;
+
+#[derive(Debug, Clone, Default)]
+pub struct Network {
+    /// The broker's authority, in PEM.
+    pub certificate: String,
+    /// Some TLS goes through untouched, so the system's roots are needed too. They make every start of
+    /// an OpenSSL program slower.
+    pub has_tunnels: bool,
+    /// No request could get through, so tools had better not try.
+    pub is_sealed: bool,
+    /// The placeholders, and the settings that use them.
+    pub variables: Vec<(String, String)>,
+    pub forwarded: Vec<(String, SocketAddr)>,
+}
+
+impl Spec {
+    pub(crate) fn bundle(&self) -> String {
+        let own = self.account.variable("SSL_CERT_FILE").into_iter().chain(BUNDLES.map(Path::new));
+        let system =
+            own.filter(|_| self.network.has_tunnels).find_map(|file| std::fs::read_to_string(file).ok());
+        self.network.certificate.clone() + &system.unwrap_or_default()
+    }
+
+    /// As the guest sees it.
+    pub(crate) fn bundle_file(&self) -> PathBuf {
+        if self.backend.isolates() { BUNDLES[0].into() } else { self.folder.join("roots.pem") }
+    }
+}
+
+pub(crate) fn add(view: &mut View, spec: &Spec) {
+    let bundle = spec.bundle();
+    view.files.extend(BUNDLES.map(|file| (file.into(), Content::Text(bundle.clone()))));
+    view.files.push(("/etc/resolv.conf".into(), Content::Text(format!("nameserver {NAME_SERVER}\n"))));
+
+    let apt = Path::new("/etc/apt");
+    if spec.network.is_sealed || !apt.is_dir() {
+        return;
+    }
+    let files_in = |name| apt.join(name).read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    for sources in files_in("sources.list.d").chain([apt.join("sources.list")]) {
+        view.files.extend(
+            std::fs::read_to_string(&sources)
+                .ok()
+                .map(|text| (sources, Content::Text(without_userinfo(&text)))),
+        );
+    }
+    files_in("trusted.gpg.d").chain(files_in("keyrings")).for_each(|key| view.show_setting(&key));
+    for (file, text) in [("apt.conf.d/steading", APT_SETTINGS), ("preferences.d/steading", "")] {
+        view.files.push((apt.join(file), Content::Text(text.into())));
+    }
+}
+
+/// Lets anyone in the network namespace of process `pid` listen below port 1024, so that the guest needs
+/// no capability to catch DNS, HTTP and HTTPS. Only a process inside the namespace can change that.
+pub(crate) fn open_low_ports(pid: u32) -> io::Result<()> {
+    let network = std::fs::File::open(format!("/proc/{pid}/ns/net"))?;
+    // SAFETY: this request takes no argument, and returns a new descriptor or -1.
+    let owner = match unsafe { libc::ioctl(std::os::fd::AsRawFd::as_raw_fd(&network), libc::NS_GET_USERNS) } {
+        -1 => return Err(io::Error::last_os_error()),
+        // SAFETY: the descriptor is open, and nothing else owns it.
+        descriptor => unsafe { OwnedFd::from_raw_fd(descriptor) },
+    };
+    let enter_and_set = || {
+        rustix::thread::move_into_link_name_space(owner.as_fd(), Some(LinkNameSpaceType::User))?;
+        rustix::thread::move_into_link_name_space(network.as_fd(), Some(LinkNameSpaceType::Network))?;
+        add_name_server_address();
+        rustix::io::write(
+            rustix::fs::open(
+                c"/proc/sys/net/ipv4/ip_unprivileged_port_start",
+                OFlags::WRONLY,
+                Mode::empty(),
+            )?,
+            b"0",
+        )
+    };
+    // SAFETY: the child only makes system calls, and then exits.
+    match unsafe { libc::fork() } {
+        -1 => Err(io::Error::last_os_error()),
+        // SAFETY: `_exit` runs none of the parent's handlers.
+        0 => unsafe { libc::_exit(enter_and_set().is_err().into()) },
+        child => Ok(rustix::process::waitpid(
+            rustix::process::Pid::from_raw(child),
+            rustix::process::WaitOptions::empty(),
+        )
+        .map(drop)?),
+    }
+}
+
+/// With 127.0.0.1 as its only address, glibc takes a machine to have no IPv4, and fails some look-ups.
+fn add_name_server_address() {
+    let address = libc::sockaddr_in {
+        sin_family: libc::AF_INET as _,
+        sin_port: 0,
+        sin_addr: libc::in_addr { s_addr: NAME_SERVER.to_bits().to_be() },
+        sin_zero: [0; 8],
+    };
+    // SAFETY: all zeros is a valid request, both kinds of address have the same size, and the call only
+    // reads the request. The process exits straight afterwards, which closes the socket.
+    unsafe {
+        let mut request: libc::ifreq = std::mem::zeroed();
+        request.ifr_name[..4].copy_from_slice(&b"lo:1".map(|b| b as libc::c_char));
+        request.ifr_ifru.ifru_addr = std::mem::transmute::<libc::sockaddr_in, libc::sockaddr>(address);
+        libc::ioctl(libc::socket(libc::AF_INET, libc::SOCK_DGRAM, 0), libc::SIOCSIFADDR, &request);
+    }
+}

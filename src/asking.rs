@@ -1,0 +1,153 @@
+//! Puts the gate's questions to the person at this terminal.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::io;
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::Result;
+use broker::{Gate, Notice};
+use store::{Answer, Event, OpenQuestion};
+use tokio::sync::mpsc;
+
+use crate::screen::text::fitted;
+use crate::screen::{BOLD, PLAIN, Page, YELLOW};
+use crate::session::Session;
+use crate::terminal::{self, Keyboard, RawMode};
+
+const CHOICES: &str = "[o]nce [s]ession [p]roject [a]lways [n]o: ";
+/// A question that the agent has moved on from comes back only once it waits again.
+const QUIET_BEFORE_ASKING_AGAIN: Duration = Duration::from_millis(300);
+const FULL_SCREEN_POLL: Duration = Duration::from_millis(200);
+
+/// What `exec` and the asker know of each other's use of the terminal.
+#[derive(Default)]
+pub struct Sharing {
+    /// The last line of the question that is on the screen. While there is one, keys answer it.
+    pub prompt: RefCell<Option<String>>,
+    /// A program draws the whole screen, or edits a line, so there is no room to ask.
+    pub is_owned: Cell<bool>,
+    pub raw: RefCell<Option<RawMode>>,
+}
+
+pub struct Asker {
+    pub gate: Gate,
+    pub sharing: Rc<Sharing>,
+    notices: mpsc::Receiver<Notice>,
+    pending: VecDeque<OpenQuestion>,
+}
+
+impl Asker {
+    pub fn new(gate: Gate, notices: mpsc::Receiver<Notice>) -> Self {
+        Self { gate, sharing: Rc::default(), notices, pending: VecDeque::new() }
+    }
+
+    /// Runs beside other work, and can be dropped at any point: an open question is asked again next time.
+    pub async fn attend(&mut self, session: &mut Session<'_>) -> Result<Infallible> {
+        if !self.pending.is_empty() {
+            tokio::time::sleep(QUIET_BEFORE_ASKING_AGAIN).await;
+        }
+        loop {
+            while let Some(open) = self.pending.front() {
+                let answer = tokio::select! {
+                    biased;
+                    () = self.gate.until_settled(open.number) => None,
+                    answer = self.ask(open, session) => Some(answer?),
+                };
+                answer.map_or(Ok(false), |answer| session.store.answer(open, answer))?;
+                self.pending.pop_front();
+            }
+            match self.notices.recv().await {
+                Some(notice) => self.hear(notice, session)?,
+                None => std::future::pending().await,
+            }
+        }
+    }
+
+    /// Records what came too late to be attended to.
+    pub fn finish(&mut self, session: &mut Session<'_>) -> Result<()> {
+        while let Ok(notice) = self.notices.try_recv() {
+            self.hear(notice, session)?;
+        }
+        match self.gate.remedies() {
+            remedies if remedies.is_empty() => Ok(()),
+            remedies => session.note(format!(
+                "some requests were denied. To allow them, run in this project:\n{}",
+                remedies.join("\n")
+            )),
+        }
+    }
+
+    fn hear(&mut self, notice: Notice, session: &mut Session<'_>) -> Result<()> {
+        match notice {
+            Notice::Warning(text) => {
+                let _usual = self.sharing.raw.borrow().as_ref().map(RawMode::pause);
+                session.warn(text)
+            }
+            Notice::Question(open) => {
+                let store::Question { request, meaning, .. } = open.question.clone();
+                self.pending.push_back(open);
+                session.record(Event::Permission { request, meaning })
+            }
+        }
+    }
+
+    async fn ask(&self, open: &OpenQuestion, session: &mut Session<'_>) -> Result<Answer> {
+        let sharing = &self.sharing;
+        if sharing.is_owned.get() {
+            let _usual = sharing.raw.borrow().as_ref().map(RawMode::pause);
+            let text =
+                format!("{} waits. Answer with `steading allow` in another terminal.", open.question.request);
+            Page::progress().ring().line(PLAIN, "").labelled(YELLOW.bold(), "steading:", &text).show()?;
+        }
+        while sharing.is_owned.get() {
+            tokio::time::sleep(FULL_SCREEN_POLL).await;
+        }
+        let _usual = sharing.raw.borrow().as_ref().map(RawMode::pause);
+        session.screen.fresh_line().show()?;
+        match put(open, sharing).await? {
+            Some(answer) => Ok(answer),
+            // The input has ended, but another terminal can still answer.
+            None => std::future::pending().await,
+        }
+    }
+}
+
+/// Takes the prompt off the screen when the question goes away unanswered.
+struct Shown<'a>(&'a Sharing);
+
+impl Drop for Shown<'_> {
+    fn drop(&mut self) {
+        self.0.prompt.take();
+        let _ = Page::progress().erase_line().show();
+    }
+}
+
+/// `None` at the end of the input.
+pub async fn put(open: &OpenQuestion, sharing: &Sharing) -> Result<Option<Answer>> {
+    let store::Question { request, meaning, .. } = &open.question;
+    let mut keyboard = Keyboard::new()?;
+    // What was typed before the question appeared was not meant for it.
+    keyboard.discard();
+    let text = format!("the sandbox wants {request}\nA yes allows {meaning}.");
+    Page::progress().line(PLAIN, "").erase_line().labelled(YELLOW.bold(), "question:", &text).show()?;
+    // A program's output may come in between, so the last line says by itself what is asked.
+    let room = usize::from(terminal::size(io::stderr()).columns).saturating_sub(CHOICES.len() + 6).max(20);
+    let prompt = format!("{}? {CHOICES}", fitted(&request.replace("https://", ""), room));
+    let _shown = Shown(sharing);
+    sharing.prompt.replace(Some(prompt.clone()));
+    loop {
+        Page::progress().put(BOLD, &prompt).show()?;
+        let Some(line) = keyboard.line().await else { return Ok(None) };
+        return Ok(Some(match line.to_lowercase().as_str() {
+            "o" | "once" => Answer::Once,
+            "s" | "session" | "y" | "yes" => Answer::Session,
+            "p" | "project" => Answer::Project,
+            "a" | "always" => Answer::Always,
+            "n" | "no" => Answer::No,
+            _ => continue,
+        }));
+    }
+}

@@ -1,0 +1,218 @@
+//! Puts a session's gate together from the config, the project's file, the flags and the stored secrets.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use broker::policy::{Policy, Preset, Rule, SecretSettings};
+use broker::registries::Discovery;
+use broker::{Caps, Gate, GateSettings, Notice, Upstream, UpstreamSettings};
+use diagnostic::{Advise, did_you_mean, problem};
+use secrecy::SecretString;
+use store::Store;
+use tokio::sync::mpsc;
+use wire::checkpoint::Stamp;
+
+use crate::cli::SandboxFlags;
+use crate::config::Config;
+use crate::home::Home;
+use crate::project_file::{ProjectFile, Standing};
+use crate::terminal;
+use crate::vault::{Stored, Vault};
+
+/// The name under which the search engine's key is granted.
+pub const SEARCH_SECRET: &str = "web-search";
+const DEFAULT_AGENT: &str = "default";
+
+/// A gate before it has a session: everything is read and checked.
+pub struct Wiring {
+    inputs: Inputs,
+    policy: Policy,
+    upstream: (Upstream, UpstreamSettings),
+    values: Vec<(String, Option<SecretString>)>,
+    tariffs: broker::model::Tariffs,
+    pub caps: Caps,
+}
+
+/// What the rules are made from, again whenever one of their files changes.
+struct Inputs {
+    config_file: PathBuf,
+    vault: Vault,
+    root: PathBuf,
+    /// The last version that was trusted stays in force: a sandbox could edit away the deny rules.
+    project: ProjectFile,
+    allow: Vec<Rule>,
+    /// A sandbox's placeholders are fixed at its start, so these are too.
+    secrets: Vec<String>,
+    searches: bool,
+}
+
+impl Wiring {
+    pub fn new(
+        home: &Home,
+        config: &Config,
+        root: &Path,
+        project: &ProjectFile,
+        flags: &SandboxFlags,
+        searches: bool,
+    ) -> Result<Self> {
+        let mut secrets = [&flags.secrets[..], &project.secrets].concat();
+        secrets.sort();
+        secrets.dedup();
+        let (config_file, vault, allow) = (home.config_file(), Vault::of(home), flags.allow.clone());
+        let inputs = Inputs {
+            config_file,
+            vault,
+            root: root.to_owned(),
+            project: project.clone(),
+            allow,
+            secrets,
+            searches,
+        };
+        let stored = inputs.stored()?;
+        if let Some(unknown) =
+            inputs.secrets.iter().find(|name| !matches!(settings_of(name, config, &stored), Ok(Some(_))))
+        {
+            let guess = did_you_mean(unknown, config.secrets.keys().chain(stored.keys()).map(String::as_str));
+            return Err(problem(
+                format!("there is no secret named `{unknown}`"),
+                format!("{guess}`steading secret set {unknown}` stores one"),
+            ));
+        }
+        let policy = inputs.policy(config, &stored)?;
+        let value = |(name, secret): (&String, _)| {
+            Ok((name.clone(), value_of(name, secret, config, &stored, &home.settings)?))
+        };
+        let values = policy.secrets.iter().map(value).collect::<Result<_>>()?;
+        let settings = config.upstream(&home.settings);
+        let (tariffs, caps) = (config.catalog(&home.settings).tariffs(), config.limits.caps());
+        Ok(Self { inputs, policy, upstream: (Upstream::new(&settings)?, settings), values, tariffs, caps })
+    }
+
+    pub fn open(self, home: &Home, session: &store::Session) -> Result<(Gate, mpsc::Receiver<Notice>)> {
+        let Self { mut inputs, policy, upstream, values, tariffs, caps } = self;
+        let store = home.store()?;
+        let mut seen = inputs.stamp(&store);
+        let reload = move |store: &Store| {
+            let now = inputs.stamp(store);
+            (std::mem::replace(&mut seen, now.clone()) != now).then(|| inputs.reload(store))
+        };
+        Gate::open(GateSettings {
+            store,
+            session: session.clone(),
+            agent: DEFAULT_AGENT.into(),
+            policy,
+            upstream,
+            reload: Box::new(reload),
+            secrets: values,
+            caps,
+            tariffs,
+            person: terminal::has_person().then(|| Discovery::new(home.account.home.clone())),
+        })
+    }
+}
+
+impl Inputs {
+    fn stored(&self) -> Result<BTreeMap<String, Stored>> {
+        if self.secrets.is_empty() { Ok(BTreeMap::new()) } else { self.vault.read() }
+    }
+
+    fn policy(&self, config: &Config, stored: &BTreeMap<String, Stored>) -> Result<Policy> {
+        let (own, project) = (&config.network, &self.project.network);
+        let mut policy = Policy::default();
+        policy.mode = project.mode.unwrap_or(own.mode);
+        policy.allow = [&own.allow[..], &project.allow, &self.allow].concat();
+        policy.deny = [&own.deny[..], &project.deny].concat();
+        policy.private = [&own.private[..], &project.private].concat();
+        (policy.max_request_size, policy.max_response_size) = (own.max_request_size, own.max_response_size);
+        for name in &self.secrets {
+            let Some(secret) = settings_of(name, config, stored)? else { continue };
+            ensure!(
+                !secret.rules().iter().any(Rule::is_for_any_host),
+                "the secret {name} has a rule for every host, which would give it away"
+            );
+            policy.secrets.insert(name.clone(), secret);
+        }
+        if let Some(search) = config.search().filter(|_| self.searches) {
+            let (url, value) = (search.url()?, search.key());
+            policy.private.extend(broker::policy::Host::of_url(&url));
+            let allow = Some(vec![
+                format!("READ {url}")
+                    .parse()
+                    .map_err(anyhow::Error::msg)
+                    .context("search.url cannot be used")?,
+            ]);
+            policy
+                .secrets
+                .insert(SEARCH_SECRET.into(), SecretSettings { value, allow, ..SecretSettings::default() });
+        }
+        Ok(policy)
+    }
+
+    fn stamp(&self, store: &Store) -> ([Option<Stamp>; 3], Option<String>) {
+        let files = [&self.config_file, &self.vault.file, &ProjectFile::path(&self.root)];
+        let stamps = files.map(|file| file.metadata().ok().map(|metadata| Stamp::of(&metadata)));
+        (stamps, stamps[2].and_then(|_| store.trusted(&self.root.to_string_lossy()).ok()?))
+    }
+
+    fn reload(&mut self, store: &Store) -> Result<(Policy, UpstreamSettings)> {
+        match ProjectFile::standing(&self.root, store)? {
+            Standing::Trusted(project) => self.project = *project,
+            _ if store.trusted(&self.root.to_string_lossy())?.is_none() => {
+                self.project = ProjectFile::default()
+            }
+            _ => {}
+        }
+        let config = Config::load(&self.config_file)?;
+        let base = self.config_file.parent().context("the config has no folder")?;
+        Ok((self.policy(&config, &self.stored()?)?, config.upstream(base)))
+    }
+}
+
+/// The config's entry, filled in from the stored one, and then from a preset. `None` if there is none of them.
+pub fn settings_of(
+    name: &str,
+    config: &Config,
+    stored: &BTreeMap<String, Stored>,
+) -> Result<Option<SecretSettings>> {
+    let own = [config.secrets.get(name), stored.get(name).map(|stored| &stored.settings)];
+    let own = own.into_iter().flatten().cloned().reduce(SecretSettings::or);
+    // A secret with rules of its own is not one of ours just because of its name.
+    let by_name = Preset::named(name).filter(|_| own.as_ref().is_none_or(|own| own.allow.is_none()));
+    let preset = own.as_ref().and_then(|own| own.preset).or(by_name).map(Preset::settings).transpose()?;
+    Ok(own.into_iter().chain(preset).reduce(SecretSettings::or))
+}
+
+fn value_of(
+    name: &str,
+    secret: &SecretSettings,
+    config: &Config,
+    stored: &BTreeMap<String, Stored>,
+    base: &Path,
+) -> Result<Option<SecretString>> {
+    if secret.rules().is_empty() {
+        let hint = format!(
+            "say where it may go: `steading secret set {name} --allow 'GET https://HOST/**'`, or `allow` under [secrets.{name}]"
+        );
+        return Err(problem(format!("the secret {name} has no rules"), hint));
+    }
+    let is_in_config = config.secrets.get(name).is_some_and(|secret| secret.value.is_some());
+    if let Some(value) = stored.get(name).and_then(|stored| stored.value.as_deref()).filter(|_| !is_in_config)
+    {
+        return Ok(Some(value.into()));
+    }
+    let mut failures = Vec::new();
+    for source in secret.sources() {
+        match source.read(base) {
+            Ok(value) => return Ok(Some(value)),
+            Err(error) => failures.push(format!("{error:#}")),
+        }
+    }
+    if failures.is_empty() && (name == SEARCH_SECRET || secret.rules().iter().all(Rule::is_ssh)) {
+        return Ok(None);
+    }
+    let cause =
+        anyhow!(if failures.is_empty() { "it has no `value`".to_owned() } else { failures.join("; ") });
+    Err(cause.context(format!("could not get the secret {name}")))
+        .hint(format!("provide it, or store it with `steading secret set {name}`"))
+}
