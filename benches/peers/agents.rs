@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
@@ -16,7 +16,6 @@ use crate::table::{self, median, milliseconds};
 const RUNS: usize = 5;
 /// A step's time is the median of this many, up to the step that is named.
 const WINDOW: usize = 20;
-const SAMPLE_PERIOD: Duration = Duration::from_millis(2);
 const TASK: &str = "Run the checks.";
 
 #[derive(Clone, Copy, Debug)]
@@ -104,11 +103,7 @@ impl Agent {
         let mut child = command
             .spawn()
             .with_context(|| format!("could not run {self:?}; scripts/bench installs the peers"))?;
-        let mut peak_memory = 0f64;
-        while watch_memory && child.try_wait()?.is_none() {
-            peak_memory = peak_memory.max(memory::of_tree(child.id(), "VmRSS"));
-            std::thread::sleep(SAMPLE_PERIOD);
-        }
+        let peak_memory = if watch_memory { memory::peak_until_exit(&mut child)? } else { 0.0 };
         let status = child.wait()?;
         let arrivals = arrivals.lock().unwrap_or_else(PoisonError::into_inner);
         let errors = fs_err::read_to_string(scene.path("errors"))?;

@@ -4,6 +4,7 @@
 mod agents;
 mod commands;
 mod memory;
+mod proxy;
 mod scene;
 mod table;
 
@@ -14,7 +15,7 @@ use crate::scene::Scene;
 type Section = fn(&Scene) -> Result<()>;
 
 const SECTIONS: &[(&str, Section)] =
-    &[("agents", agents::compare), ("exec", commands::compare_exec), ("large", commands::large_repository)];
+    &[("agents", agents::compare), ("exec", commands::compare_exec), ("large", commands::large_repository), ("proxy", proxy::compare)];
 
 fn main() -> Result<()> {
     let wanted: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();

@@ -2,8 +2,19 @@
 
 use std::collections::HashMap;
 
-/// In MiB: the sum of `field`, from each one's status file. Shared pages count once for each.
-pub fn of_tree(root: u32, field: &str) -> f64 {
+const SAMPLE_PERIOD: std::time::Duration = std::time::Duration::from_millis(2);
+
+pub fn peak_until_exit(child: &mut std::process::Child) -> std::io::Result<f64> {
+    let mut peak = 0f64;
+    while child.try_wait()?.is_none() {
+        peak = peak.max(of_tree(child.id()));
+        std::thread::sleep(SAMPLE_PERIOD);
+    }
+    Ok(peak)
+}
+
+/// In MiB: the sum of their resident sizes, in which a shared page counts once for each.
+fn of_tree(root: u32) -> f64 {
     let mut children: HashMap<u32, Vec<(u32, u64)>> = HashMap::new();
     let mut total = 0;
     for entry in std::fs::read_dir("/proc").into_iter().flatten().flatten() {
@@ -17,7 +28,7 @@ pub fn of_tree(root: u32, field: &str) -> f64 {
                 .lines()
                 .find_map(|line| line.strip_prefix(name)?.split_whitespace().nth(1)?.parse::<u64>().ok())
         };
-        let kib = number(field).unwrap_or(0);
+        let kib = number("VmRSS").unwrap_or(0);
         total += if pid == root { kib } else { 0 };
         children.entry(number("PPid").unwrap_or(0) as u32).or_default().push((pid, kib));
     }

@@ -26,7 +26,7 @@ use crate::Request;
 
 type Body = UnsyncBoxBody<Bytes, std::io::Error>;
 
-/// All in PEM. The certificate is for `*.example.test`.
+/// All in PEM. The certificate is for `*.example.test` and `localhost`.
 pub struct Certificates {
     pub authority: String,
     pub certificate: String,
@@ -40,7 +40,7 @@ impl Certificates {
         own.key_usages = vec![rcgen::KeyUsagePurpose::KeyCertSign];
         own.distinguished_name.push(DnType::CommonName, "test authority");
         let (authority, key) = (own.self_signed(&own_key)?.pem(), KeyPair::generate()?);
-        let mut params = CertificateParams::new(["*.example.test".to_owned()])?;
+        let mut params = CertificateParams::new(["*.example.test", "localhost"].map(str::to_owned))?;
         params.use_authority_key_identifier_extension = true;
         Ok(Self {
             authority,
