@@ -22,6 +22,7 @@ use hyper::body::Incoming;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, BufStream};
+use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tokio_rustls::LazyConfigAcceptor;
@@ -44,6 +45,7 @@ const HTTP2_STREAM_WINDOW: u32 = 256 << 10;
 const BUFFER_BYTES: usize = 128 << 10;
 /// A client that says nothing for this long waits for the server to speak first, so it is not HTTP.
 const FIRST_BYTE_TIMEOUT: Duration = Duration::from_secs(15);
+const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 const TLS_HANDSHAKE: u8 = 0x16;
 
 trait Io: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
@@ -70,11 +72,34 @@ impl Proxy {
         &self.authority.certificate
     }
 
-    /// Until the link closes.
-    pub async fn serve(self, mut incoming: link::Incoming) {
-        while let Some(stream) = incoming.next().await {
-            // A connection that fails is dropped, which tells the client.
-            tokio::spawn(self.clone().accept(stream));
+    /// Until the link closes. `listener` is one inside the sandbox, where the back end can give that.
+    pub async fn serve(self, mut incoming: link::Incoming, listener: Option<TcpListener>) {
+        let relayed = async {
+            while let Some(stream) = incoming.next().await {
+                // A connection that fails is dropped, which tells the client.
+                tokio::spawn(self.clone().accept(stream));
+            }
+        };
+        match listener {
+            Some(listener) => tokio::select! { () = relayed => {}, _ = self.listen(listener) => {} },
+            None => relayed.await,
+        }
+    }
+
+    async fn listen(&self, listener: TcpListener) -> Result<()> {
+        let connections = Arc::new(Semaphore::new(limits::CONNECTIONS));
+        loop {
+            let turn = connections.clone().acquire_owned().await?;
+            match listener.accept().await.and_then(|(client, _)| client.set_nodelay(true).map(|()| client)) {
+                Ok(client) => {
+                    // The closure goes wherever the connection does, a tunnel too, and the turn with it.
+                    let (reader, writer) = client.into_split();
+                    let reader = tokio_util::io::InspectReader::new(reader, move |_| _ = &turn);
+                    tokio::spawn(self.clone().serve_http(tokio::io::join(reader, writer), None));
+                }
+                // Out of descriptors: the connection waits in the backlog.
+                Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
+            }
         }
     }
 
@@ -120,7 +145,7 @@ impl Proxy {
     }
 
     async fn intercept(self, client: impl Io, host: Host, port: u16) -> Result<()> {
-        // Several TLS records then cross the link as one frame.
+        // Several TLS records then go in one write.
         let mut client = BufStream::with_capacity(0x1000, CHUNK_BYTES + 0x1000, client);
         let start = timeout(FIRST_BYTE_TIMEOUT, client.fill_buf()).await.unwrap_or(Ok(b"\0"))?;
         let is_http = || start.iter().take_while(|&&b| b != b' ').all(u8::is_ascii_uppercase);

@@ -45,9 +45,15 @@ pub(crate) async fn start(link: Link, setup: &mut Setup) -> Result<(SocketAddr, 
         names,
         listening,
     });
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
-    let proxy = listener.local_addr()?;
-    spawn_local(network.clone().accept(listener, true));
+    let proxy = match setup.proxy_port {
+        Some(port) => (Ipv4Addr::LOCALHOST, port).into(),
+        None => {
+            let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
+            let address = listener.local_addr()?;
+            spawn_local(network.clone().accept(listener, true));
+            address
+        }
+    };
 
     let mut set = |name: &str, value: OsString| setup.environment.push((name.into(), value));
     for name in ["http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"] {

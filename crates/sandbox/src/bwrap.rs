@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, PipeWriter, Seek, Write};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -10,10 +10,11 @@ use diagnostic::problem;
 use rustix::fs::MemfdFlags;
 use rustix::io::FdFlags;
 use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::net::TcpListener;
 use tokio::net::unix::pipe;
-use tokio::process::{Child, Command};
 
 use crate::overlay::{NoOverlays, Overlays};
+use crate::spawn::{CommandLine, Process};
 use crate::toolchains::Toolchains;
 use crate::view::{Content, View};
 use crate::{Access, GUEST_COMMAND, Mount, Spec, network, system};
@@ -38,10 +39,8 @@ const ISOLATION: &[&str] = &[
     system::HOST_NAME,
 ];
 
-type Spawn<'a> = &'a dyn Fn(&mut Command) -> io::Result<Child>;
-
 /// Bubblewrap writes its child's id to `reporter`.
-pub(crate) fn launch(spec: &Spec, reporter: &PipeWriter, spawn: Spawn<'_>) -> Result<Child> {
+pub(crate) fn launch(spec: &Spec, link: BorrowedFd<'_>, reporter: &PipeWriter) -> Result<Process> {
     let program = spec
         .account
         .find("bwrap")
@@ -51,12 +50,12 @@ pub(crate) fn launch(spec: &Spec, reporter: &PipeWriter, spawn: Spawn<'_>) -> Re
     // bound. The kernel refuses that where something else is mounted in the home.
     let caches = view.mounts().filter(|mount| is_cache_in(&home, mount, spec));
     if caches.count() > 1 {
-        match start(spec, &program, &view, Some(&home), reporter, spawn) {
+        match start(spec, &program, &view, Some(&home), link, reporter) {
             Err(error) if error.is::<NoOverlays>() => {}
             started => return started,
         }
     }
-    start(spec, &program, &view, None, reporter, spawn)
+    start(spec, &program, &view, None, link, reporter)
 }
 
 fn is_cache_in(home: &Path, mount: &Mount, spec: &Spec) -> bool {
@@ -68,12 +67,10 @@ fn start(
     program: &Path,
     view: &View,
     shared: Option<&Path>,
-    reporter: &PipeWriter,
-    spawn: Spawn<'_>,
-) -> Result<Child> {
-    let mut command = Command::new(program);
+    link: BorrowedFd<'_>, reporter: &PipeWriter,
+) -> Result<Process> {
+    let mut command = CommandLine::new(program);
     command.args(ISOLATION).args(["--proc", "/proc", "--dev", "/dev"]);
-    command.args(["--size", &spec.limits.memory_bytes.to_string(), "--tmpfs", "/dev/shm"]);
 
     let mut overlays = Overlays::new();
     let mut masks = Vec::new();
@@ -111,8 +108,8 @@ fn start(
         command.args(["--perms", "0644", "--file", &file.as_raw_fd().to_string()]).arg(path);
         files.push(file);
     }
-    // These live in memory, which no limit would count.
-    for folder in masks.iter().map(AsRef::as_ref).chain([Path::new("/dev"), Path::new("/")]) {
+    // These live in memory, which no limit would count. The guest does count /dev, which holds /dev/shm.
+    for folder in masks.iter().map(AsRef::as_ref).chain([Path::new("/")]) {
         command.arg("--remount-ro").arg(folder);
     }
     // The kernel lets root change its settings in /proc/sys from any namespace, with no capability.
@@ -123,24 +120,23 @@ fn start(
 
     let uses_overlays = spec.overlays && overlays.is_needed();
     let prepare = move || {
-        crate::close_inherited_descriptors();
         files.iter().try_for_each(|file| rustix::io::fcntl_setfd(file, FdFlags::empty()))?;
         if uses_overlays { overlays.mount() } else { Ok(()) }
     };
     // SAFETY: the closure only makes system calls; it neither allocates nor takes a lock.
-    unsafe { command.pre_exec(prepare) };
-    spawn(&mut command).map_err(|error| if uses_overlays { NoOverlays(error).into() } else { error.into() })
+    let started = unsafe { command.spawn(link, &prepare) };
+    started.map_err(|error| if uses_overlays { NoOverlays(error).into() } else { error.into() })
 }
 
 /// Works while bubblewrap mounts, and is done before the guest starts to speak. Never finishes.
-pub(crate) async fn prepare_network<T>(report: pipe::Receiver) -> T {
+pub(crate) async fn prepare_network<T>(report: pipe::Receiver, listener: &mut Option<TcpListener>) -> T {
     let mut lines = BufReader::new(report).lines();
     while let Ok(Some(line)) = lines.next_line().await {
         if let Some(Ok(pid)) =
             line.trim().strip_prefix("\"child-pid\": ").map(|pid| pid.trim_end_matches(',').parse())
         {
-            // The guest says so if it cannot listen.
-            let _ = network::open_low_ports(pid);
+            // Without it the guest relays, and says so if it cannot listen.
+            *listener = network::furnish(pid).ok();
         }
     }
     std::future::pending().await

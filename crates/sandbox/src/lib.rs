@@ -6,24 +6,24 @@ mod environment;
 mod network;
 mod overlay;
 pub mod secret_files;
+mod spawn;
 mod system;
 mod tool_settings;
 mod toolchains;
 mod view;
 
 use std::ffi::OsString;
-use std::os::fd::OwnedFd;
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use diagnostic::Advise;
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncReadExt;
+use tokio::net::TcpListener;
 use tokio::net::unix::pipe;
-use tokio::process::{Child, Command};
 use tokio::time::timeout;
 use wire::link::{Incoming, Link, Side, Stream};
 use wire::{Ack, Confinement, Open, Setup, frame, limits};
@@ -32,6 +32,7 @@ pub use crate::bwrap::{apparmor_profile, apparmor_restricts, install_hint};
 pub use crate::environment::Account;
 pub use crate::network::Network;
 pub use crate::overlay::{NoOverlays, hide_in_overlay};
+use crate::spawn::{CommandLine, Process};
 
 /// The subcommand that makes the executable a guest.
 pub const GUEST_COMMAND: &str = "guest";
@@ -119,27 +120,13 @@ impl Spec {
         for folder in [&self.output, &self.folder.join("tmp")] {
             fs_err::create_dir_all(folder)?;
         }
-        let spawn = |command: &mut Command| {
-            // Its own process group keeps the terminal's Ctrl-C for us to handle.
-            command.env_clear().current_dir("/").process_group(0).kill_on_drop(self.backend.isolates());
-            command
-                .stdin(OwnedFd::from(theirs.try_clone()?))
-                .stdout(Stdio::null())
-                .stderr(Stdio::piped())
-                .spawn()
-        };
         let (report, reporter) = std::io::pipe()?;
         let process = match self.backend {
-            Backend::Bwrap => bwrap::launch(self, &reporter, &spawn),
+            Backend::Bwrap => bwrap::launch(self, theirs.as_fd(), &reporter),
             Backend::Host => {
                 fs_err::write(self.bundle_file(), self.bundle())?;
-                let mut command = Command::new(&self.guest);
-                let prepare = || {
-                    close_inherited_descriptors();
-                    Ok(())
-                };
-                // SAFETY: the closure makes one system call; it neither allocates nor takes a lock.
-                spawn(unsafe { command.arg(GUEST_COMMAND).pre_exec(prepare) }).map_err(Into::into)
+                // SAFETY: there is nothing to prepare.
+                unsafe { CommandLine::new(&self.guest).arg(GUEST_COMMAND).spawn(theirs.as_fd(), &|| Ok(())) }.map_err(Into::into)
             }
         };
         let setup = Setup {
@@ -147,6 +134,7 @@ impl Spec {
             directory: OsString::from(&self.directory),
             confinement: self.backend.isolates().then_some(self.limits),
             forwarded: self.network.forwarded.clone(),
+            proxy_port: None,
         };
         let process = process.with_context(|| could_not_start(self.backend))?;
         Ok(Launched {
@@ -159,12 +147,6 @@ impl Spec {
     }
 }
 
-/// Whatever our own parent left open, such as a file or an agent's socket, must not come along.
-fn close_inherited_descriptors() {
-    // SAFETY: the call takes no pointers, and only marks descriptors to be closed by exec.
-    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
-}
-
 fn could_not_start(backend: Backend) -> &'static str {
     match backend {
         Backend::Bwrap => "could not start the bubblewrap sandbox",
@@ -174,7 +156,7 @@ fn could_not_start(backend: Backend) -> &'static str {
 
 pub struct Launched {
     backend: Backend,
-    process: Child,
+    process: Process,
     socket: UnixStream,
     setup: Setup,
     /// Where bubblewrap says which process it has started.
@@ -185,22 +167,24 @@ impl Launched {
     pub async fn connect(mut self) -> Result<Sandbox> {
         self.socket.set_nonblocking(true)?;
         let connecting = async {
+            let mut listener = None;
             let (link, incoming) = tokio::select! {
                 biased;
-                never = bwrap::prepare_network(self.report) => never,
+                never = bwrap::prepare_network(self.report, &mut listener) => never,
                 connected = Link::connect(tokio::net::UnixStream::from_std(self.socket)?, Side::Host) => connected?,
             };
+            self.setup.proxy_port = listener.as_ref().map(TcpListener::local_addr).transpose()?.map(|address| address.port());
             let warnings = frame::receive(&mut open(&link, &Open::Setup(self.setup)).await?).await?;
-            Ok((link, incoming, warnings))
+            Ok((link, (incoming, listener), warnings))
         };
         let silence = |_| Err(anyhow!("the guest did not answer in {} s", limits::START_TIMEOUT.as_secs()));
         match timeout(limits::START_TIMEOUT, connecting).await.unwrap_or_else(silence) {
-            Ok((link, incoming, warnings)) => {
-                Ok(Sandbox { link, process: self.process, connections: Some(incoming), warnings })
+            Ok((link, connections, warnings)) => {
+                Ok(Sandbox { link, process: self.process, connections: Some(connections), warnings })
             }
             Err(error) => {
                 let error = last_words(&mut self.process).await.map_or(error, anyhow::Error::msg);
-                let _ = self.process.kill().await;
+                self.process.kill().await;
                 let hint = bwrap::remedy(&error.to_string());
                 Err(error.context(could_not_start(self.backend))).hint(hint)
             }
@@ -211,9 +195,9 @@ impl Launched {
 /// A running guest. It exits when the link closes, so it cannot outlive the host's process.
 pub struct Sandbox {
     link: Link,
-    process: Child,
+    process: Process,
     /// For the broker to take. Until it does, they wait.
-    pub connections: Option<Incoming>,
+    pub connections: Option<(Incoming, Option<TcpListener>)>,
     pub warnings: Vec<String>,
 }
 
@@ -237,16 +221,16 @@ impl Sandbox {
     }
 
     /// When it returns, nothing runs in the sandbox any more.
-    pub async fn stop(mut self) {
+    pub async fn stop(self) {
         drop(self.link);
         if timeout(STOP_TIMEOUT, self.process.wait()).await.is_err() {
-            let _ = self.process.kill().await;
+            self.process.kill().await;
         }
     }
 
     /// For a guest that no longer answers.
-    pub async fn kill(mut self) {
-        let _ = self.process.kill().await;
+    pub async fn kill(self) {
+        self.process.kill().await;
     }
 }
 
@@ -256,9 +240,9 @@ async fn open(link: &Link, request: &Open) -> std::io::Result<Stream> {
     Ok(stream)
 }
 
-async fn last_words(process: &mut Child) -> Option<String> {
+async fn last_words(process: &mut Process) -> Option<String> {
     let mut words = Vec::new();
-    let mut errors = process.stderr.take()?.take(LAST_WORDS_BYTES);
+    let mut errors = (&mut process.errors).take(LAST_WORDS_BYTES);
     let _ = timeout(LAST_WORDS_TIMEOUT, errors.read_to_end(&mut words)).await;
     Some(String::from_utf8_lossy(words.trim_ascii()).into_owned()).filter(|words| !words.is_empty())
 }

@@ -1,18 +1,23 @@
 //! What a sandbox needs in order to use the broker: whom to trust, and the user's package sources.
 
+use std::cell::Cell;
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags};
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use tokio::net::TcpListener;
 use rustix::thread::LinkNameSpaceType;
 use wire::network::NAME_SERVER;
 
 use crate::Spec;
 use crate::secret_files::without_userinfo;
+use crate::spawn::{Descriptors, in_child};
 use crate::view::{Content, View};
 
+const BACKLOG: i32 = 1024;
 /// Where the distributions keep their roots. Inside, each of these has the broker's.
 const BUNDLES: [&str; 3] =
     ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem"];
@@ -84,44 +89,39 @@ pub(crate) fn add(view: &mut View, spec: &Spec) {
     }
 }
 
-/// Lets anyone in the network namespace of process `pid` listen below port 1024, so that the guest needs
-/// no capability to catch DNS, HTTP and HTTPS. Only a process inside the namespace can change that.
-pub(crate) fn open_low_ports(pid: u32) -> io::Result<()> {
+/// Does what takes a process inside the network namespace of `pid`. It lets anyone there listen below port
+/// 1024, so that the guest needs no capability to catch DNS, HTTP and HTTPS. And it returns a listener
+/// there, at which the broker can take proxy connections without the guest relaying them.
+pub(crate) fn furnish(pid: u32) -> io::Result<TcpListener> {
     let network = std::fs::File::open(format!("/proc/{pid}/ns/net"))?;
     // SAFETY: this request takes no argument, and returns a new descriptor or -1.
-    let owner = match unsafe { libc::ioctl(std::os::fd::AsRawFd::as_raw_fd(&network), libc::NS_GET_USERNS) } {
+    let owner = match unsafe { libc::ioctl(network.as_raw_fd(), libc::NS_GET_USERNS) } {
         -1 => return Err(io::Error::last_os_error()),
         // SAFETY: the descriptor is open, and nothing else owns it.
         descriptor => unsafe { OwnedFd::from_raw_fd(descriptor) },
     };
+    let socket = Cell::new(None);
     let enter_and_set = || {
         rustix::thread::move_into_link_name_space(owner.as_fd(), Some(LinkNameSpaceType::User))?;
         rustix::thread::move_into_link_name_space(network.as_fd(), Some(LinkNameSpaceType::Network))?;
-        add_name_server_address();
-        rustix::io::write(
-            rustix::fs::open(
-                c"/proc/sys/net/ipv4/ip_unprivileged_port_start",
-                OFlags::WRONLY,
-                Mode::empty(),
-            )?,
-            b"0",
-        )
+        socket.set(Some(rustix::net::socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?));
+        let setting = rustix::fs::open(c"/proc/sys/net/ipv4/ip_unprivileged_port_start", OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
+        rustix::io::write(setting, b"0")
     };
-    // SAFETY: the child only makes system calls, and then exits.
-    match unsafe { libc::fork() } {
-        -1 => Err(io::Error::last_os_error()),
-        // SAFETY: `_exit` runs none of the parent's handlers.
-        0 => unsafe { libc::_exit(enter_and_set().is_err().into()) },
-        child => Ok(rustix::process::waitpid(
-            rustix::process::Pid::from_raw(child),
-            rustix::process::WaitOptions::empty(),
-        )
-        .map(drop)?),
-    }
+    // SAFETY: the closure only makes system calls.
+    let child = unsafe { in_child(Descriptors::Shared, &|| Ok(enter_and_set().map(drop)?)) }?;
+    rustix::process::waitpid(Some(child), rustix::process::WaitOptions::empty())?;
+
+    // A socket stays in the namespace in which it was made.
+    let socket = socket.take().ok_or(io::ErrorKind::NotFound)?;
+    add_name_server_address(&socket);
+    rustix::net::bind(&socket, &SocketAddr::from(([0, 0, 0, 0], 0)))?;
+    rustix::net::listen(&socket, BACKLOG)?;
+    TcpListener::from_std(socket.into())
 }
 
 /// With 127.0.0.1 as its only address, glibc takes a machine to have no IPv4, and fails some look-ups.
-fn add_name_server_address() {
+fn add_name_server_address(socket: &OwnedFd) {
     let address = libc::sockaddr_in {
         sin_family: libc::AF_INET as _,
         sin_port: 0,
@@ -129,11 +129,11 @@ fn add_name_server_address() {
         sin_zero: [0; 8],
     };
     // SAFETY: all zeros is a valid request, both kinds of address have the same size, and the call only
-    // reads the request. The process exits straight afterwards, which closes the socket.
+    // reads the request.
     unsafe {
         let mut request: libc::ifreq = std::mem::zeroed();
         request.ifr_name[..4].copy_from_slice(&b"lo:1".map(|b| b as libc::c_char));
         request.ifr_ifru.ifru_addr = std::mem::transmute::<libc::sockaddr_in, libc::sockaddr>(address);
-        libc::ioctl(libc::socket(libc::AF_INET, libc::SOCK_DGRAM, 0), libc::SIOCSIFADDR, &request);
+        libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFADDR, &request);
     }
 }

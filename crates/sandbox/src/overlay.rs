@@ -16,7 +16,7 @@ use rustix::thread::UnshareFlags;
 #[error("copy-on-write mounts are not available")]
 pub struct NoOverlays(#[source] pub(crate) io::Error);
 
-/// Everything is prepared in advance: a forked child may not allocate.
+/// Everything is prepared in advance: the child that mounts may not allocate.
 pub(crate) struct Overlays {
     maps: [(&'static CStr, String); 3],
     /// Where to mount, and the options.
@@ -62,7 +62,7 @@ impl Overlays {
         Ok(upper)
     }
 
-    /// For a child between fork and exec.
+    /// For a child, before `exec`.
     pub(crate) fn mount(&self) -> io::Result<()> {
         // SAFETY: the child has one thread, and the table of descriptors is not unshared.
         unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWUSER | UnshareFlags::NEWNS)? };

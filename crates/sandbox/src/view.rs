@@ -1,6 +1,7 @@
 //! The file system that a sandbox sees: mounts, symlinks and a few made-up files.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ffi::OsString;
 use std::path::{Component, Path, PathBuf};
 
 use crate::{Access, Mount};
@@ -10,10 +11,10 @@ const MOST_LINKS: usize = 40;
 
 #[derive(Debug, Default)]
 pub(crate) struct View {
-    /// By target, so that every mount comes after those that hold it.
-    mounts: BTreeMap<PathBuf, Mount>,
+    /// By target, so that every mount comes after those that hold it. Bytes compare faster than paths.
+    mounts: BTreeMap<OsString, Mount>,
     links: BTreeMap<PathBuf, PathBuf>,
-    resolved: HashMap<PathBuf, PathBuf>,
+    resolved: HashMap<OsString, PathBuf>,
     pub(crate) files: Vec<(PathBuf, Content)>,
 }
 
@@ -27,13 +28,13 @@ pub(crate) enum Content {
 impl View {
     /// Replaces whatever was planned at the same place.
     pub(crate) fn mount(&mut self, mount: Mount) {
-        self.mounts.insert(mount.target.clone(), mount);
+        self.mounts.insert(mount.target.components().collect::<PathBuf>().into(), mount);
     }
 
     /// Shows a host path, if it exists, at its own place.
     pub(crate) fn show(&mut self, path: &Path, access: Access) {
         if let Some(real) = self.resolve(path) {
-            self.mounts.entry(real.clone()).or_insert_with(|| Mount::new(&real, &real, access));
+            self.mounts.entry(real.clone().into()).or_insert_with(|| Mount::new(&real, &real, access));
         }
     }
 
@@ -51,11 +52,11 @@ impl View {
         let mut links = Vec::new();
         let known = path
             .ancestors()
-            .find_map(|start| Some((self.resolved.get(start)?.clone(), path.strip_prefix(start).ok()?)));
+            .find_map(|start| Some((self.resolved.get(start.as_os_str())?.clone(), path.strip_prefix(start).ok()?)));
         let (start, rest) = known.unwrap_or((PathBuf::from("/"), path));
         let real = follow(start, rest, &mut links)?;
         self.links.extend(links);
-        self.resolved.insert(path.to_owned(), real.clone());
+        self.resolved.insert(path.into(), real.clone());
         Some(real)
     }
 
@@ -76,12 +77,12 @@ impl View {
     /// The symlinks that no mount brings along or covers.
     pub(crate) fn links(&self) -> impl Iterator<Item = (&PathBuf, &PathBuf)> {
         self.links.iter().filter(|(link, _)| {
-            !self.shows(link) && !self.mounts.keys().any(|target| target.starts_with(link))
+            !self.shows(link) && !self.mounts.values().any(|mount| mount.target.starts_with(link))
         })
     }
 
     fn holder(&self, path: &Path) -> Option<&Mount> {
-        path.ancestors().find_map(|folder| self.mounts.get(folder))
+        path.ancestors().find_map(|folder| self.mounts.get(folder.as_os_str()))
     }
 }
 

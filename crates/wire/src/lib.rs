@@ -55,6 +55,8 @@ pub struct Setup {
     /// The places on loopback that rules name, each with its host as the rule has it. Inside, they lead
     /// to the broker.
     pub forwarded: Vec<(String, std::net::SocketAddr)>,
+    /// Set where the broker itself listens on the sandbox's loopback. Otherwise the guest relays.
+    pub proxy_port: Option<u16>,
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]

@@ -13,7 +13,7 @@ pub const STREAMS: usize = 512;
 /// Unread data on all streams together.
 pub const BUFFERED_BYTES: usize = 128 * MIB;
 /// Connections from a sandbox at once. More wait their turn.
-pub const CONNECTIONS: usize = STREAMS - 64;
+pub const CONNECTIONS: usize = 256;
 /// The message that opens a connection.
 pub const DIAL_BYTES: usize = 1024;
 pub const PATH_BYTES: usize = 4096;
