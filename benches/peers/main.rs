@@ -14,8 +14,12 @@ use crate::scene::Scene;
 
 type Section = fn(&Scene) -> Result<()>;
 
-const SECTIONS: &[(&str, Section)] =
-    &[("agents", agents::compare), ("exec", commands::compare_exec), ("large", commands::large_repository), ("proxy", proxy::compare)];
+const SECTIONS: &[(&str, Section)] = &[
+    ("agents", agents::compare),
+    ("exec", commands::compare_exec),
+    ("large", commands::large_repository),
+    ("proxy", proxy::compare),
+];
 
 fn main() -> Result<()> {
     let wanted: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();

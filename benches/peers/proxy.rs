@@ -64,10 +64,17 @@ pub fn compare(scene: &Scene) -> Result<()> {
     table::alone("A download with no proxy, ms a GB", direct);
     table::compare("Download, ms a GB", ours, "mitmdump", mitm, 1.0 / 1.3);
     table::compare("Download, ms a GB", ours, "srt", srt, 0.5);
-    let [direct, ours, srt, _] = medians(&format!("small?[1-{REQUESTS}]"))?.map(|total| total * 1000.0 / f64::from(REQUESTS));
+    let [direct, ours, srt, _] =
+        medians(&format!("small?[1-{REQUESTS}]"))?.map(|total| total * 1000.0 / f64::from(REQUESTS));
     table::alone("A request with no proxy, µs", direct);
     table::compare("Added to each request, µs", ours - direct, "srt", srt - direct, 0.75);
-    table::compare("More memory during a 5 GB download, MiB", site.peak("large?[1-5]")? - site.peak("small")?, "the limit", 30.0, 1.0);
+    table::compare(
+        "More memory during a 5 GB download, MiB",
+        site.peak("large?[1-5]")? - site.peak("small")?,
+        "the limit",
+        30.0,
+        1.0,
+    );
     site.install_packages()
 }
 
@@ -85,22 +92,50 @@ impl<'a> Site<'a> {
                      location / {{ if ($http_authorization != 'Bearer {SECRET}') {{ return 401; }} }}
                      location /packages {{}} }} }}"
         );
-        let secret = format!("[secrets.bench]\nvalue = {{ env = 'TOKEN' }}\nenv = 'TOKEN'\nallow = ['GET {url}/**']");
-        let network = format!("[network]\nextra_ca = '{}'\nhosts = {{ localhost = '127.0.0.1' }}", root.join("ca.pem").display());
+        let secret =
+            format!("[secrets.bench]\nvalue = {{ env = 'TOKEN' }}\nenv = 'TOKEN'\nallow = ['GET {url}/**']");
+        let network = format!(
+            "[network]\nextra_ca = '{}'\nhosts = {{ localhost = '127.0.0.1' }}",
+            root.join("ca.pem").display()
+        );
         let srt = json!({
             "network": { "allowedDomains": ["localhost", "127.0.0.1"], "deniedDomains": [], "tlsTerminate": {} },
             "filesystem": { "denyRead": [], "allowWrite": [], "denyWrite": [] },
             "credentials": { "envVars": [{ "name": "TOKEN", "mode": "mask", "injectHosts": ["localhost"] }] },
         });
-        let files = [("ca.pem", authority), ("site.pem", certificate), ("key.pem", key), ("nginx.conf", nginx), ("srt.json", srt.to_string())];
+        let files = [
+            ("ca.pem", authority),
+            ("site.pem", certificate),
+            ("key.pem", key),
+            ("nginx.conf", nginx),
+            ("srt.json", srt.to_string()),
+        ];
         files.iter().try_for_each(|(name, text)| scene.write(&format!("site/{name}"), text))?;
         scene.write("steading/config.toml", &format!("{network}\n{secret}\n"))?;
-        time(scene.command("sh", &root).args(["-c", &format!("echo ok > small; head -c {FILE_MEGABYTES}000000 /dev/urandom > large; sync")]))?;
+        time(scene.command("sh", &root).args([
+            "-c",
+            &format!("echo ok > small; head -c {FILE_MEGABYTES}000000 /dev/urandom > large; sync"),
+        ]))?;
 
         let mut mitm = scene.command("mitmdump", &root);
-        mitm.args(["-q", "--listen-host", "127.0.0.1", "-p", &mitm_port.to_string(), "--modify-headers", &format!("|~q|Authorization|Bearer {SECRET}")]);
-        mitm.args(["confdir=.", "stream_large_bodies=1m", "ssl_verify_upstream_trusted_ca=ca.pem"].iter().flat_map(|setting| ["--set", setting]));
-        let nginx = Server::listening(scene.command("nginx", &root).args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(&root), port)?;
+        mitm.args([
+            "-q",
+            "--listen-host",
+            "127.0.0.1",
+            "-p",
+            &mitm_port.to_string(),
+            "--modify-headers",
+            &format!("|~q|Authorization|Bearer {SECRET}"),
+        ]);
+        mitm.args(
+            ["confdir=.", "stream_large_bodies=1m", "ssl_verify_upstream_trusted_ca=ca.pem"]
+                .iter()
+                .flat_map(|setting| ["--set", setting]),
+        );
+        let nginx = Server::listening(
+            scene.command("nginx", &root).args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(&root),
+            port,
+        )?;
         Ok(Self { scene, url, mitm_port, _servers: [nginx, Server::listening(&mut mitm, mitm_port)?] })
     }
 
@@ -111,25 +146,36 @@ impl<'a> Site<'a> {
             Route::Direct => command.env("CURL_CA_BUNDLE", file("ca.pem")),
             Route::Steading => command.args(["exec", "--secret", "bench", "--", "bash"]),
             Route::Srt => command.arg("--settings").arg(file("srt.json")),
-            Route::Mitmdump => {
-                command.env("CURL_CA_BUNDLE", file("mitmproxy-ca-cert.pem")).env("https_proxy", format!("http://127.0.0.1:{}", self.mitm_port))
-            }
+            Route::Mitmdump => command
+                .env("CURL_CA_BUNDLE", file("mitmproxy-ca-cert.pem"))
+                .env("https_proxy", format!("http://127.0.0.1:{}", self.mitm_port)),
         };
-        command.env("NODE_EXTRA_CA_CERTS", file("ca.pem")).env("TOKEN", if route == Route::Mitmdump { "placeholder" } else { SECRET });
+        command
+            .env("NODE_EXTRA_CA_CERTS", file("ca.pem"))
+            .env("TOKEN", if route == Route::Mitmdump { "placeholder" } else { SECRET });
         command.args(["-c", script]);
         command
     }
 
     fn curl_command(&self, route: Route, path: &str) -> Command {
-        let curl = format!("curl -sSf --fail-early --http1.1 --noproxy '' -H \"Authorization: Bearer $TOKEN\" '{}/{path}' > /dev/null", self.url);
-        self.command(route, &self.scene.small, &format!("began=$(date +%s%N); {curl} && echo $(($(date +%s%N) - began))"))
+        let curl = format!(
+            "curl -sSf --fail-early --http1.1 --noproxy '' -H \"Authorization: Bearer $TOKEN\" '{}/{path}' > /dev/null",
+            self.url
+        );
+        self.command(
+            route,
+            &self.scene.small,
+            &format!("began=$(date +%s%N); {curl} && echo $(($(date +%s%N) - began))"),
+        )
     }
 
     /// In milliseconds, by a clock inside the sandbox, so that its start is not counted.
     fn curl(&self, route: Route, path: &str) -> Result<f64> {
         let output = self.curl_command(route, path).stdout(Stdio::piped()).output()?;
         let nanoseconds = String::from_utf8_lossy(&output.stdout).trim().parse::<f64>();
-        Ok(nanoseconds.with_context(|| format!("curl failed: {}", String::from_utf8_lossy(&output.stderr)))? / 1e6)
+        Ok(nanoseconds
+            .with_context(|| format!("curl failed: {}", String::from_utf8_lossy(&output.stderr)))?
+            / 1e6)
     }
 
     /// Of steading's whole process tree, curl included.
@@ -142,7 +188,9 @@ impl<'a> Site<'a> {
 
     /// The peers' own dependencies make a mirror of real packages.
     fn install_packages(&self) -> Result<()> {
-        let installed = PathBuf::from(std::env::var_os("STEADING_PEERS").context("scripts/bench installs the peers")?).join("node_modules");
+        let installed =
+            PathBuf::from(std::env::var_os("STEADING_PEERS").context("scripts/bench installs the peers")?)
+                .join("node_modules");
         let mirror = self.scene.path("site/packages");
         fs_err::create_dir(&mirror)?;
         let pack = format!(
@@ -153,7 +201,8 @@ impl<'a> Site<'a> {
         let (mut wanted, mut locked) = (json!({}), json!({}));
         for file in fs_err::read_dir(&mirror)? {
             let name = file?.file_name().to_string_lossy().replace(".tgz", "");
-            locked[format!("node_modules/{name}")] = json!({ "version": "1.0.0", "resolved": format!("{}/packages/{name}.tgz", self.url) });
+            locked[format!("node_modules/{name}")] =
+                json!({ "version": "1.0.0", "resolved": format!("{}/packages/{name}.tgz", self.url) });
             wanted[name] = json!("*");
         }
         let count = wanted.as_object().map_or(0, |wanted| wanted.len());
@@ -163,20 +212,36 @@ impl<'a> Site<'a> {
         for run in 0..RUNS * 2 {
             let folder = format!("npm-{run}");
             self.scene.write(&format!("{folder}/package.json"), &locked[""].to_string())?;
-            self.scene.write(&format!("{folder}/package-lock.json"), &json!({ "lockfileVersion": 3, "packages": locked }).to_string())?;
+            self.scene.write(
+                &format!("{folder}/package-lock.json"),
+                &json!({ "lockfileVersion": 3, "packages": locked }).to_string(),
+            )?;
             self.scene.write(&format!("{folder}/.gitignore"), ".cache/\n")?;
-            let script = "no_proxy= NO_PROXY= npm ci --ignore-scripts --no-audit --no-update-notifier --cache .cache";
-            times[run % 2].push(time(&mut self.command([Route::Direct, Route::Steading][run % 2], &self.scene.path(&folder), script))?);
+            let script =
+                "no_proxy= NO_PROXY= npm ci --ignore-scripts --no-audit --no-update-notifier --cache .cache";
+            times[run % 2].push(time(&mut self.command(
+                [Route::Direct, Route::Steading][run % 2],
+                &self.scene.path(&folder),
+                script,
+            ))?);
         }
         let [host, ours] = times.map(median);
-        table::compare(&format!("`npm ci` of {count} packages, with start and clean-up, ms"), ours, "the host", host, 1.2);
+        table::compare(
+            &format!("`npm ci` of {count} packages, with start and clean-up, ms"),
+            ours,
+            "the host",
+            host,
+            1.2,
+        );
         Ok(())
     }
 }
 
 impl Server {
     fn listening(command: &mut Command, port: u16) -> Result<Self> {
-        let mut server = Self(command.stderr(Stdio::inherit()).spawn().with_context(|| format!("could not run {command:?}"))?);
+        let mut server = Self(
+            command.stderr(Stdio::inherit()).spawn().with_context(|| format!("could not run {command:?}"))?,
+        );
         while TcpStream::connect(("127.0.0.1", port)).is_err() {
             ensure!(server.0.try_wait()?.is_none(), "{command:?} failed");
             std::thread::sleep(Duration::from_millis(20));

@@ -48,7 +48,10 @@ impl<'a> Running<'a> {
         let filling = tokio::task::spawn_blocking(move || plan.fill().context("could not copy the project"));
         match launched.connect().await {
             Ok(mut sandbox) => {
-                sandbox.connections.take().map(|(relayed, direct)| tokio::spawn(proxy.serve(relayed, direct)));
+                sandbox
+                    .connections
+                    .take()
+                    .map(|(relayed, direct)| tokio::spawn(proxy.serve(relayed, direct)));
                 Ok(Self {
                     session,
                     sandbox,

@@ -35,7 +35,7 @@ fn the_host_s_files_are_absent_and_the_home_is_private() {
 
 #[test]
 fn nothing_of_the_system_is_writable_even_for_root() {
-    let paths = "/ /usr /usr/bin /etc /etc/passwd /run/steading/* /run/steading/objects/* /proc/sys/kernel/core_pattern /proc/sys/vm/swappiness";
+    let paths = "/ /usr /usr/bin /etc /etc/passwd /dev /run/steading/* /run/steading/objects/* /proc/sys/kernel/core_pattern /proc/sys/vm/swappiness";
     let rig = Rig::new();
     rig.inside(&format!("for path in {paths}; do [ ! -w $path ] || echo $path; done")).printed("");
     // Its present mode, so that even a success would change nothing.

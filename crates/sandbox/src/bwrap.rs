@@ -13,10 +13,11 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::net::TcpListener;
 use tokio::net::unix::pipe;
 
+use crate::assembly::Assembly;
 use crate::overlay::{NoOverlays, Overlays};
 use crate::spawn::{CommandLine, Process};
 use crate::toolchains::Toolchains;
-use crate::view::{Content, View};
+use crate::view::{Content, Part, View};
 use crate::{Access, GUEST_COMMAND, Mount, Spec, network, system};
 
 const GUEST_INSIDE: &str = "/run/steading/guest";
@@ -67,50 +68,23 @@ fn start(
     program: &Path,
     view: &View,
     shared: Option<&Path>,
-    link: BorrowedFd<'_>, reporter: &PipeWriter,
+    link: BorrowedFd<'_>,
+    reporter: &PipeWriter,
 ) -> Result<Process> {
-    let mut command = CommandLine::new(program);
-    command.args(ISOLATION).args(["--proc", "/proc", "--dev", "/dev"]);
-
     let mut overlays = Overlays::new();
-    let mut masks = Vec::new();
-    for mount @ Mount { source, target, access } in view.mounts() {
-        match access {
-            Access::ReadOnly => command.arg("--ro-bind").arg(source),
-            Access::Writable => command.arg("--bind").arg(source),
-            Access::CopyOnWrite => {
-                let lower = shared.filter(|home| is_cache_in(home, mount, spec)).unwrap_or(source);
-                command
-                    .arg("--bind")
-                    .arg(overlays.add(&spec.folder, lower)?.join(source.strip_prefix(lower)?))
-            }
-        };
-        command.arg(target);
-        let revealed = spec.hidden.iter().filter(|hidden| hidden.is_dir());
-        for rest in revealed.filter_map(|hidden| hidden.strip_prefix(source).ok()) {
-            command.args(["--size", "4096", "--tmpfs"]).arg(target.join(rest));
-            masks.push(target.join(rest));
-        }
-    }
-    for (link, target) in view.links() {
-        command.arg("--symlink").arg(target).arg(link);
-    }
-    let mut files = vec![File::from(OwnedFd::from(reporter.try_clone()?))];
-    command.args(["--info-fd", &files[0].as_raw_fd().to_string()]);
-    for (path, content) in &view.files {
-        let file = match content {
-            Content::Text(text) => in_memory(text)?,
-            Content::Copied => match File::open(path) {
-                Ok(file) => file,
-                Err(_) => continue,
-            },
-        };
-        command.args(["--perms", "0644", "--file", &file.as_raw_fd().to_string()]).arg(path);
-        files.push(file);
-    }
-    // These live in memory, which no limit would count. The guest does count /dev, which holds /dev/shm.
-    for folder in masks.iter().map(AsRef::as_ref).chain([Path::new("/")]) {
-        command.arg("--remount-ro").arg(folder);
+    let parts = parts(spec, view, shared, &mut overlays)?;
+    let mut command = CommandLine::new(program);
+    let mut passed = vec![File::from(OwnedFd::from(reporter.try_clone()?))];
+    command.args(ISOLATION).args(["--info-fd", &passed[0].as_raw_fd().to_string()]);
+
+    let root = spec.folder.join("root");
+    let assembly = spec.overlays.then(|| Assembly::new(&root, &parts)).transpose()?;
+    if assembly.is_some() {
+        fs_err::create_dir_all(&root)?;
+        // Each mount in it already says whether it may hold devices.
+        command.arg("--dev-bind").arg(&root).args(["/", "--proc", "/proc"]);
+    } else {
+        describe(&parts, &mut command, &mut passed)?;
     }
     // The kernel lets root change its settings in /proc/sys from any namespace, with no capability.
     if rustix::process::getuid().is_root() {
@@ -118,14 +92,70 @@ fn start(
     }
     command.args(["--chdir", "/", GUEST_INSIDE, GUEST_COMMAND]);
 
-    let uses_overlays = spec.overlays && overlays.is_needed();
-    let prepare = move || {
-        files.iter().try_for_each(|file| rustix::io::fcntl_setfd(file, FdFlags::empty()))?;
-        if uses_overlays { overlays.mount() } else { Ok(()) }
+    let prepare = || {
+        passed.iter().try_for_each(|file| rustix::io::fcntl_setfd(file, FdFlags::empty()))?;
+        assembly.as_ref().map_or(Ok(()), |assembly| overlays.mount().and_then(|()| assembly.build()))
     };
     // SAFETY: the closure only makes system calls; it neither allocates nor takes a lock.
     let started = unsafe { command.spawn(link, &prepare) };
-    started.map_err(|error| if uses_overlays { NoOverlays(error).into() } else { error.into() })
+    started.map_err(|error| if spec.overlays { NoOverlays(error).into() } else { error.into() })
+}
+
+/// Each comes after whatever holds it.
+fn parts(
+    spec: &Spec,
+    view: &View,
+    shared: Option<&Path>,
+    overlays: &mut Overlays,
+) -> Result<Vec<(PathBuf, Part)>> {
+    let mut parts = Vec::new();
+    for mount @ Mount { source, target, access } in view.mounts() {
+        let lower = shared.filter(|home| is_cache_in(home, mount, spec)).unwrap_or(source);
+        let bound = match access {
+            Access::CopyOnWrite => overlays.add(&spec.folder, lower)?.join(source.strip_prefix(lower)?),
+            Access::ReadOnly | Access::Writable => source.clone(),
+        };
+        parts.push((target.clone(), Part::Bind { source: bound, is_writable: *access != Access::ReadOnly }));
+        let revealed = spec
+            .hidden
+            .iter()
+            .filter_map(|hidden| hidden.strip_prefix(source).ok().filter(|_| hidden.is_dir()));
+        parts.extend(revealed.map(|rest| (target.join(rest), Part::Mask)));
+    }
+    parts.extend(view.links().map(|(link, target)| (link.clone(), Part::Link(target.clone()))));
+    for (path, content) in &view.files {
+        let bytes = match content {
+            Content::Text(text) => Some(text.clone().into_bytes()),
+            Content::Copied => std::fs::read(path).ok(),
+        };
+        parts.extend(bytes.map(|bytes| (path.clone(), Part::File(bytes))));
+    }
+    Ok(parts)
+}
+
+/// Leaves the mounting to bubblewrap, for where only it may make a namespace.
+fn describe(parts: &[(PathBuf, Part)], command: &mut CommandLine, passed: &mut Vec<File>) -> io::Result<()> {
+    command.args(["--proc", "/proc", "--dev", "/dev"]);
+    for (path, part) in parts {
+        match part {
+            Part::Bind { source, is_writable } => {
+                command.arg(if *is_writable { "--bind" } else { "--ro-bind" }).arg(source)
+            }
+            Part::Mask => command.arg("--tmpfs"),
+            Part::Link(target) => command.arg("--symlink").arg(target),
+            Part::File(content) => {
+                let file = passed.push_mut(in_memory(content)?);
+                command.args(["--perms", "0644", "--file", &file.as_raw_fd().to_string()])
+            }
+        }
+        .arg(path);
+    }
+    // These live in memory, which no limit would count. The guest does count /dev, which holds /dev/shm.
+    let masks = parts.iter().filter(|(_, part)| matches!(part, Part::Mask)).map(|(path, _)| path.as_path());
+    for folder in masks.chain([Path::new("/")]) {
+        command.arg("--remount-ro").arg(folder);
+    }
+    Ok(())
 }
 
 /// Works while bubblewrap mounts, and is done before the guest starts to speak. Never finishes.
@@ -142,9 +172,9 @@ pub(crate) async fn prepare_network<T>(report: pipe::Receiver, listener: &mut Op
     std::future::pending().await
 }
 
-fn in_memory(text: &str) -> io::Result<File> {
+fn in_memory(content: &[u8]) -> io::Result<File> {
     let mut file = File::from(rustix::fs::memfd_create(c"file", MemfdFlags::CLOEXEC)?);
-    file.write_all(text.as_bytes())?;
+    file.write_all(content)?;
     file.rewind().map(|()| file)
 }
 

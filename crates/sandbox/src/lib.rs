@@ -1,6 +1,7 @@
 //! Back ends, and the host's handle on a guest. A back end starts the guest and hands back the link;
 //! everything else is written once, above it.
 
+mod assembly;
 mod bwrap;
 mod environment;
 mod network;
@@ -126,7 +127,8 @@ impl Spec {
             Backend::Host => {
                 fs_err::write(self.bundle_file(), self.bundle())?;
                 // SAFETY: there is nothing to prepare.
-                unsafe { CommandLine::new(&self.guest).arg(GUEST_COMMAND).spawn(theirs.as_fd(), &|| Ok(())) }.map_err(Into::into)
+                unsafe { CommandLine::new(&self.guest).arg(GUEST_COMMAND).spawn(theirs.as_fd(), &|| Ok(())) }
+                    .map_err(Into::into)
             }
         };
         let setup = Setup {
@@ -173,7 +175,8 @@ impl Launched {
                 never = bwrap::prepare_network(self.report, &mut listener) => never,
                 connected = Link::connect(tokio::net::UnixStream::from_std(self.socket)?, Side::Host) => connected?,
             };
-            self.setup.proxy_port = listener.as_ref().map(TcpListener::local_addr).transpose()?.map(|address| address.port());
+            self.setup.proxy_port =
+                listener.as_ref().map(TcpListener::local_addr).transpose()?.map(|address| address.port());
             let warnings = frame::receive(&mut open(&link, &Open::Setup(self.setup)).await?).await?;
             Ok((link, (incoming, listener), warnings))
         };

@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
-use tokio::net::TcpListener;
 use rustix::thread::LinkNameSpaceType;
+use tokio::net::TcpListener;
 use wire::network::NAME_SERVER;
 
 use crate::Spec;
@@ -104,8 +104,17 @@ pub(crate) fn furnish(pid: u32) -> io::Result<TcpListener> {
     let enter_and_set = || {
         rustix::thread::move_into_link_name_space(owner.as_fd(), Some(LinkNameSpaceType::User))?;
         rustix::thread::move_into_link_name_space(network.as_fd(), Some(LinkNameSpaceType::Network))?;
-        socket.set(Some(rustix::net::socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?));
-        let setting = rustix::fs::open(c"/proc/sys/net/ipv4/ip_unprivileged_port_start", OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
+        socket.set(Some(rustix::net::socket_with(
+            AddressFamily::INET,
+            SocketType::STREAM,
+            SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
+            None,
+        )?));
+        let setting = rustix::fs::open(
+            c"/proc/sys/net/ipv4/ip_unprivileged_port_start",
+            OFlags::WRONLY | OFlags::CLOEXEC,
+            Mode::empty(),
+        )?;
         rustix::io::write(setting, b"0")
     };
     // SAFETY: the closure only makes system calls.

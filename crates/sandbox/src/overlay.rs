@@ -34,10 +34,6 @@ impl Overlays {
         Self { maps, mounts: Vec::new() }
     }
 
-    pub(crate) fn is_needed(&self) -> bool {
-        !self.mounts.is_empty() || rustix::process::getuid().is_root()
-    }
-
     /// Returns where the view of `lower` will be, for bubblewrap to bind.
     pub(crate) fn add(&mut self, folder: &Path, lower: &Path) -> Result<PathBuf> {
         let upper = layer(folder, lower);
@@ -62,21 +58,13 @@ impl Overlays {
         Ok(upper)
     }
 
-    /// For a child, before `exec`.
+    /// For a child, before `exec`. It is then in namespaces of its own.
     pub(crate) fn mount(&self) -> io::Result<()> {
         // SAFETY: the child has one thread, and the table of descriptors is not unshared.
         unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWUSER | UnshareFlags::NEWNS)? };
         for (file, text) in &self.maps {
             let file = rustix::fs::open(*file, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
             rustix::io::write(file, text.as_bytes())?;
-        }
-        // Root owns the device files that the sandbox borrows, and could change their permissions.
-        if rustix::process::getuid().is_root() {
-            let _ = rustix::mount::mount_remount(
-                c"/dev",
-                MountFlags::BIND | MountFlags::RDONLY | MountFlags::NOSUID,
-                c"",
-            );
         }
         for (target, options) in &self.mounts {
             let flags = MountFlags::NOSUID | MountFlags::NODEV;

@@ -41,7 +41,11 @@ impl CommandLine {
     ///
     /// # Safety
     /// As for [`in_child`], of `prepare`.
-    pub(crate) unsafe fn spawn(&self, input: BorrowedFd<'_>, prepare: &dyn Fn() -> io::Result<()>) -> io::Result<Process> {
+    pub(crate) unsafe fn spawn(
+        &self,
+        input: BorrowedFd<'_>,
+        prepare: &dyn Fn() -> io::Result<()>,
+    ) -> io::Result<Process> {
         let words = self.0.iter().map(|word| CString::new(word.as_slice())).collect::<Result<Vec<_>, _>>()?;
         let arguments: Vec<_> = words.iter().map(|word| word.as_ptr()).chain([std::ptr::null()]).collect();
         let (errors, complaints) = io::pipe()?;
@@ -99,7 +103,10 @@ pub(crate) enum Descriptors {
 ///
 /// # Safety
 /// `work` may only make system calls. It must not allocate, take a lock or panic.
-pub(crate) unsafe fn in_child(descriptors: Descriptors, work: &dyn Fn() -> io::Result<()>) -> io::Result<Pid> {
+pub(crate) unsafe fn in_child(
+    descriptors: Descriptors,
+    work: &dyn Fn() -> io::Result<()>,
+) -> io::Result<Pid> {
     type Job<'a> = (&'a dyn Fn() -> io::Result<()>, io::Result<()>);
     extern "C" fn run(job: *mut c_void) -> c_int {
         // SAFETY: it points to the job below, whose thread is suspended for as long as this runs.
@@ -111,7 +118,14 @@ pub(crate) unsafe fn in_child(descriptors: Descriptors, work: &dyn Fn() -> io::R
     let mut stack = Vec::<u128>::with_capacity(STACK_BYTES / size_of::<u128>());
     let top = stack.spare_capacity_mut().as_mut_ptr_range().end.cast();
     // SAFETY: the stack is aligned and unused, and with CLONE_VFORK both it and the job outlive the child's use.
-    let pid = unsafe { libc::clone(run, top, libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD | descriptors as c_int, (&raw mut job).cast()) };
+    let pid = unsafe {
+        libc::clone(
+            run,
+            top,
+            libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD | descriptors as c_int,
+            (&raw mut job).cast(),
+        )
+    };
     let pid = Pid::from_raw(pid.max(0)).ok_or_else(io::Error::last_os_error)?;
     job.1.inspect_err(|_| _ = rustix::process::waitpid(Some(pid), WaitOptions::empty())).map(|()| pid)
 }

@@ -25,6 +25,18 @@ pub(crate) enum Content {
     Copied,
 }
 
+/// What stands at one path of a sandbox.
+pub(crate) enum Part {
+    Bind {
+        source: PathBuf,
+        is_writable: bool,
+    },
+    /// An empty folder that cannot be written to.
+    Mask,
+    Link(PathBuf),
+    File(Vec<u8>),
+}
+
 impl View {
     /// Replaces whatever was planned at the same place.
     pub(crate) fn mount(&mut self, mount: Mount) {
@@ -50,9 +62,9 @@ impl View {
     /// The real path. The symlinks on the way are kept, so that the name works inside too.
     pub(crate) fn resolve(&mut self, path: &Path) -> Option<PathBuf> {
         let mut links = Vec::new();
-        let known = path
-            .ancestors()
-            .find_map(|start| Some((self.resolved.get(start.as_os_str())?.clone(), path.strip_prefix(start).ok()?)));
+        let known = path.ancestors().find_map(|start| {
+            Some((self.resolved.get(start.as_os_str())?.clone(), path.strip_prefix(start).ok()?))
+        });
         let (start, rest) = known.unwrap_or((PathBuf::from("/"), path));
         let real = follow(start, rest, &mut links)?;
         self.links.extend(links);
