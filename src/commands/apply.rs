@@ -23,7 +23,7 @@ const FILES_LISTED: usize = 100;
 pub async fn run(home: &Home, flags: Apply, json: bool) -> Result<()> {
     let store = home.store()?;
     if flags.undo {
-        return undo(home, &store, flags.session.as_deref(), json);
+        return undo(home, &store, flags.session.as_deref(), json).await;
     }
     let Some(mut session) = unapplied(home, &store, flags.session.as_deref()).await? else { return Ok(()) };
     let id = session.id().to_owned();
@@ -71,17 +71,31 @@ pub fn land(session: &mut Session<'_>, checkpoint: &Checkpoint) -> Result<Applie
     Ok(applied)
 }
 
-fn undo(home: &Home, store: &Store, name: Option<&str>, json: bool) -> Result<()> {
+async fn undo(home: &Home, store: &Store, name: Option<&str>, json: bool) -> Result<()> {
     let lookup = Lookup { home, store };
-    let candidates = name.map_or_else(|| lookup.here(), |name| Ok(vec![lookup.named(name)?]))?;
+    let candidates = || name.map_or_else(|| lookup.here(), |name| Ok(vec![lookup.named(name)?]));
+    // A crashed session may have worked in place, and so be the latest apply.
+    for crashed in
+        candidates()?.iter().filter(|session| session.work == Work::Unknown && !is_running(home, session))
+    {
+        Session::claim(home, store, &crashed.id)?.settle().await?;
+    }
     let none = || {
         problem(
             "there is no apply to undo",
             format!("the latest {UNDOABLE_APPLIES} can be undone; `steading ls` shows what is applied"),
         )
     };
-    let (id, _) = applies(home, candidates).into_iter().next().ok_or_else(none)?;
+    let (id, _) = applies(home, candidates()?).into_iter().next().ok_or_else(none)?;
     let mut session = Session::claim(home, store, &id)?;
+    if session.storage.late_mark().exists() {
+        return Err(problem(
+            format!(
+                "session {id} crashed while it worked in place, so its changes cannot be told from your later ones"
+            ),
+            format!("revert by hand from `steading diff {id}`"),
+        ));
+    }
     let _signals = Signals::catch(STOPPING)?;
     let undone = (session.storage.undo(&checkpoint_of(&session)?, &id))
         .with_context(|| format!("could not undo session {id}; your files are as they were"))

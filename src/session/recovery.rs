@@ -37,7 +37,12 @@ impl Session<'_> {
     pub async fn settle(&mut self) -> Result<()> {
         if self.summary.work == Work::Unknown {
             let checkpoint = match self.storage.manifest()? {
-                Some(manifest) => self.checkpoint_afresh(&manifest).await,
+                Some(manifest) => {
+                    if manifest.in_place {
+                        fs_err::write(self.storage.late_mark(), "")?;
+                    }
+                    self.checkpoint_afresh(&manifest).await
+                }
                 None => Ok(Checkpoint::default()),
             };
             self.keep(
@@ -70,7 +75,7 @@ impl Session<'_> {
         for renamed in manifest.disarm_new_repositories()? {
             let renamed = renamed.display();
             self.warn(format!(
-                "the sandbox made a .git, whose hooks and config your git would obey; it is now {renamed}"
+                "a new .git may be the sandbox's, and your git would obey its hooks and config; it is now {renamed}. If it is yours, rename it back"
             ))?;
         }
         taken

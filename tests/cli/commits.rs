@@ -85,3 +85,33 @@ fn a_damaged_index_does_not_cost_the_commits() {
     rig.inside("git commit -q --allow-empty -m kept; echo garbage > .git/index");
     assert_holds(&rig.apply().stdout, &["kept"]);
 }
+
+#[test]
+fn checking_out_an_old_branch_does_not_merge_it() {
+    let rig = Rig::new();
+    rig.sh("git checkout -qb old; touch a; git add a; git commit -qm unfinished; git checkout -q main");
+    rig.inside("git checkout -q old; touch b; git add b; git commit -qm more");
+    rig.apply().said(&["your branch stays", "/old"]);
+    assert_eq!(
+        rig.sh("git log --format=%s; git log -1 --format=%s --branches='steading/*/old*'"),
+        "first\nmore\n"
+    );
+}
+
+#[test]
+fn a_filter_s_key_stays_out_and_its_files_are_not_committed_unfiltered() {
+    let rig = Rig::new();
+    rig.sh("git config filter.seal.clean 'sed s/hunter2/x/'; echo 'sealed filter=seal' > .gitattributes");
+    rig.inside(
+        "grep -c hunter2 .git/config || true; echo plain > sealed; git add sealed 2>/dev/null || echo refused",
+    )
+    .printed("0\nrefused\n")
+    .said(&["filter \"seal\""]);
+}
+
+#[test]
+fn an_unfinished_merge_is_pointed_out() {
+    let rig = Rig::new();
+    rig.sh("git rev-parse HEAD > .git/MERGE_HEAD");
+    rig.inside("true").said(&["in the middle of a merge"]);
+}

@@ -1,6 +1,6 @@
 //! `--in-place`
 
-use crate::rig::Rig;
+use crate::rig::{Rig, start_until_output};
 
 fn rig() -> Rig {
     Rig::new().with_flags(&["--in-place"])
@@ -57,4 +57,15 @@ fn secrets_are_covered_and_survive() {
         .printed("")
         .said(&[".env"]);
     assert_eq!(rig.sh("cat .env .ssh/config src/id_rsa"), "hunter2\n".repeat(3));
+}
+
+#[test]
+fn undo_after_a_crash_spares_what_the_user_wrote_since() {
+    let rig = rig();
+    let mut child = start_until_output(&mut rig.script("touch theirs; echo started; sleep 30"));
+    child.kill().unwrap();
+    child.wait().unwrap();
+    rig.sh("echo precious > mine");
+    rig.steading(&["apply", "--undo"]).exited(1).said(&["cannot be told from your later ones"]);
+    assert_eq!(rig.sh("cat mine"), "precious\n");
 }

@@ -17,9 +17,6 @@ use crate::project::locate;
 use crate::replay::replay;
 use crate::repository::Directories;
 
-/// While one of these exists, git is in the middle of something that a new commit would confuse.
-const OPERATIONS: &[&str] =
-    &["MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "rebase-merge", "rebase-apply"];
 /// The length of a pack's header and longest checksum: no object fits beside them.
 const EMPTY_PACK_BYTES: u64 = 12 + 32;
 
@@ -107,12 +104,16 @@ impl Planner<'_> {
         if descends && current.as_ref().map_or(Ok(false), |current| is_ancestor(git, head, current))? {
             return Ok(true);
         }
-        let git_dir = Directories::of(work_tree)?.own;
-        if OPERATIONS.iter().any(|name| git_dir.join(name).exists()) {
+        if Directories::of(work_tree)?.is_in_operation() {
             return Ok(false);
         }
 
         let range = base.map_or(head.to_string(), |base| format!("{base}..{head}"));
+        if commits.after.branch != commits.before.branch && holds_known_commits(git, &range)? {
+            let note = "the session ended on another line of history: its files arrive, and your branch stays where it is";
+            self.account.notes.push(note.into());
+            return Ok(false);
+        }
         let touched = git.output(&[
             "log",
             "-z",
@@ -223,6 +224,13 @@ impl Landing {
             .collect();
         if pending.is_empty() { Ok(()) } else { git.without_filters()?.update_index(&pending) }
     }
+}
+
+/// Whether any commit in `range` is on a branch or under a tag already.
+fn holds_known_commits(git: &Git, range: &str) -> Result<bool> {
+    let new =
+        git.line(&["rev-list", "--count", range, "--not", "--branches", "--remotes", "--tags", "--"])?;
+    Ok(new != git.line(&["rev-list", "--count", range, "--"])?)
 }
 
 fn is_ancestor(git: &Git, older: &ObjectId, newer: &ObjectId) -> Result<bool> {

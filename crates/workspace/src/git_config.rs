@@ -1,5 +1,6 @@
 //! The user's git settings, as far as they may enter a sandbox. Only known keys do.
 
+use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::path::PathBuf;
 
@@ -35,6 +36,10 @@ const COPIED: &[&str] = &[
     "user.name",
 ];
 
+/// A filter's command can hold a key or a password, so it goes in only if it has no other arguments than these.
+const FILTER_ARGUMENTS: &[&str] =
+    &["clean", "smudge", "filter-process", "--skip", "--", "%f", "-m", "nbstripout"];
+
 const CREDENTIAL_WORDS: &[&str] = &["credential", "extraheader", "cookiefile", "token", "pass", "secret"];
 
 /// A copy has other inodes and change times, which would make git read every file again. Packing
@@ -53,6 +58,17 @@ struct Setting {
     file: Option<PathBuf>,
     key: String,
     value: String,
+}
+
+impl Setting {
+    /// The filter's name, if this is a command of one that must stay out.
+    fn withheld_filter(&self) -> Option<&str> {
+        let ("filter", filter, "clean" | "smudge" | "process") = split(&self.key) else { return None };
+        let mut words = self.value.split_whitespace();
+        let is_plain = words.next().is_none_or(|program| !program.contains('='))
+            && words.all(|word| FILTER_ARGUMENTS.contains(&word));
+        filter.filter(|_| !is_plain)
+    }
 }
 
 impl Config {
@@ -91,11 +107,24 @@ impl Config {
         local.filter(is_credential).map(|setting| without_userinfo(&setting.key)).collect()
     }
 
+    /// The repository's own filters that cannot work inside. git-crypt's key is in the metadata.
+    pub(crate) fn broken_filters(&self) -> BTreeSet<&str> {
+        let local = self.0.iter().filter(|setting| setting.is_local);
+        let keyed = |setting: &Setting| setting.key.starts_with("filter.git-crypt").then_some("git-crypt");
+        local.filter_map(|setting| setting.withheld_filter().or(keyed(setting))).collect()
+    }
+
     pub(crate) fn for_sandbox(&self) -> String {
         let quoted = |text: &str| text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
         let mut text = FALLBACK_IDENTITY.to_owned();
-        for Setting { key, value, .. } in &self.0 {
-            let (section, subsection, name) = split(key);
+        let copied = self.0.iter().filter(|setting| setting.withheld_filter().is_none());
+        // Git then refuses those files, and does not commit them unfiltered.
+        let required = self.0.iter().filter_map(Setting::withheld_filter);
+        let required = required.map(|filter| (format!("filter.{filter}.required"), "true"));
+        for (key, value) in
+            copied.map(|setting| (setting.key.clone(), setting.value.as_str())).chain(required)
+        {
+            let (section, subsection, name) = split(&key);
             let is_copied = |pattern: &&str| {
                 let (wanted_section, wanted_subsection, wanted_name) = split(pattern);
                 (wanted_section, wanted_subsection.is_some()) == (section, subsection.is_some())

@@ -174,6 +174,7 @@ impl Plan {
         let mut warnings = std::mem::take(&mut self.contents.warnings);
         warnings
             .extend(unreadable.iter().map(|path| format!("{path} is not in the sandbox: it cannot be read")));
+        warnings.extend(self.contents.repositories.iter().flat_map(Repository::warnings));
         withheld.append(&mut unreadable);
         if self.options.in_place {
             // The guest sees an empty file in each one's place.

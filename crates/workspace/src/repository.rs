@@ -16,6 +16,10 @@ use crate::project::locate;
 /// Git's own bound on how far borrowed object stores may nest.
 const ALTERNATE_DEPTH: usize = 5;
 
+/// While one of these exists, git is in the middle of something that a new commit would confuse.
+const OPERATIONS: &[&str] =
+    &["MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "rebase-merge", "rebase-apply"];
+
 pub(crate) struct Repository {
     pub(crate) folder: Option<RelativePath>,
     pub(crate) config: Config,
@@ -34,6 +38,10 @@ pub(crate) struct Directories {
 }
 
 impl Directories {
+    pub(crate) fn is_in_operation(&self) -> bool {
+        OPERATIONS.iter().any(|name| self.own.join(name).exists())
+    }
+
     pub(crate) fn of(work_tree: &Path) -> Result<Self> {
         let dot_git = work_tree.join(".git");
         let own = if dot_git.is_dir() {
@@ -78,6 +86,20 @@ impl Repository {
             object_stores,
             directories,
         })
+    }
+
+    /// Where git will not behave inside as it does outside.
+    pub(crate) fn warnings(&self) -> impl Iterator<Item = String> {
+        let operation = self.directories.is_in_operation().then(|| {
+            format!(
+                "git is in the middle of a merge, rebase or pick in {}; the sandbox gets the files, but you must finish it here",
+                self.work_tree.display()
+            )
+        });
+        let filters = self.config.broken_filters().into_iter().map(|filter| {
+            format!("git's filter \"{filter}\" may hold a key and stays out, so git in the sandbox refuses the files that need it")
+        });
+        operation.into_iter().chain(filters)
     }
 
     pub(crate) fn refs(&self) -> Result<Refs> {

@@ -39,6 +39,11 @@ impl Storage {
         self.workspace().join("output")
     }
 
+    /// Exists if the real folder was compared only after a crash, when the user may have changed it too.
+    pub fn late_mark(&self) -> PathBuf {
+        self.folder.join("recovered-late")
+    }
+
     pub(crate) fn workspace(&self) -> PathBuf {
         self.folder.join("workspace")
     }
