@@ -67,7 +67,7 @@ impl Storage {
         let already_in_place = checkpoint.in_place && self.manifest_file().exists();
         let folder = self.lock(root)?;
 
-        let ignored_now = Scan::run(root, &[])?.ignored.into_iter().map(|(path, _)| path);
+        let ignored_now = Scan::run(root, &[], None)?.ignored.into_iter().map(|(path, _)| path);
         let protected: BTreeSet<_> =
             ignored_now.filter(|_| !already_in_place).chain(checkpoint.protected.iter().cloned()).collect();
         let is_protected = |path: &RelativePath| {

@@ -17,7 +17,7 @@ use crate::copy::{Originals, copy_entry, finish_folder};
 use crate::ignored::{self, Below};
 use crate::manifest::{Manifest, Source};
 use crate::project::{locate, relative_to};
-use crate::repository::Repository;
+use crate::repository::{Queries, Repository};
 use crate::scan::{Contents, Scan};
 use crate::storage::{self, Survives};
 use crate::{Project, Storage, in_place};
@@ -78,7 +78,14 @@ impl Planning {
         let root = project.root.clone();
         let foreign: Vec<_> = options.foreign.iter().filter_map(|path| relative_to(&root, path)).collect();
         let (scanned, left_alone) = (root.clone(), foreign.clone());
-        Self { root, options, foreign, scan: std::thread::spawn(move || Scan::run(&scanned, &left_alone)) }
+        // A new thread can wait milliseconds for its turn, while a new program gets an idle core at once.
+        let begun = root.join(".git").exists().then(|| Queries::start(&root));
+        Self {
+            root,
+            options,
+            foreign,
+            scan: std::thread::spawn(move || Scan::run(&scanned, &left_alone, begun)),
+        }
     }
 }
 

@@ -9,7 +9,7 @@ use wire::checkpoint::Refs;
 use wire::path::RelativePath;
 
 use crate::copy::copy_file;
-use crate::git::{Git, items};
+use crate::git::{Git, Running, items};
 use crate::git_config::{self, Config};
 use crate::project::locate;
 
@@ -56,16 +56,26 @@ impl Directories {
     }
 }
 
+/// The running commands whose output [`Repository::read`] needs.
+pub(crate) struct Queries([Result<Running>; 2]);
+
+impl Queries {
+    pub(crate) fn start(work_tree: &Path) -> Self {
+        let git = Git::at(work_tree);
+        Self([&["ls-files", "-z"], git_config::LISTING].map(|query| git.start(query)))
+    }
+}
+
 impl Repository {
     /// Also adds the files that it tracks to `tracked`.
     pub(crate) fn read(
         root: &Path,
         folder: Option<&RelativePath>,
+        begun: Option<Queries>,
         tracked: &mut BTreeSet<RelativePath>,
     ) -> Result<Self> {
         let work_tree = locate(root, folder);
-        let git = Git::at(&work_tree);
-        let started = [&["ls-files", "-z"], git_config::LISTING].map(|query| git.start(query));
+        let Queries(started) = begun.unwrap_or_else(|| Queries::start(&work_tree));
         let [files, config] = started.map(|running| running?.output());
         let (files, config) = (files?, Config::parse(&config?));
 

@@ -11,7 +11,7 @@ use sandbox::secret_files;
 use wire::path::RelativePath;
 use worktree::{Kind, Visitor};
 
-use crate::repository::Repository;
+use crate::repository::{Queries, Repository};
 
 /// What a folder without git ignores, besides its `.gitignore`.
 const PLAIN_FOLDER_EXCLUDES: &str =
@@ -20,6 +20,8 @@ const PLAIN_FOLDER_EXCLUDES: &str =
 pub(crate) struct Scan<'a> {
     root: &'a Path,
     left_alone: &'a [RelativePath],
+    /// For the repository at the root.
+    begun: Option<Queries>,
     pub(crate) found: Contents,
 }
 
@@ -38,12 +40,16 @@ pub(crate) struct Contents {
 }
 
 impl<'a> Scan<'a> {
-    pub(crate) fn run(root: &'a Path, left_alone: &'a [RelativePath]) -> Result<Contents> {
+    pub(crate) fn run(
+        root: &'a Path,
+        left_alone: &'a [RelativePath],
+        begun: Option<Queries>,
+    ) -> Result<Contents> {
         let mut excludes = PLAIN_FOLDER_EXCLUDES.to_owned();
         if root.join("Cargo.toml").exists() {
             excludes += "/target/\n";
         }
-        let mut scan = Self { root, left_alone, found: Contents::default() };
+        let mut scan = Self { root, left_alone, begun, found: Contents::default() };
         worktree::walk(root, &excludes, &mut scan).context("could not read the project")?;
         Ok(Contents { excludes, ..scan.found })
     }
@@ -51,7 +57,8 @@ impl<'a> Scan<'a> {
 
 impl Visitor for Scan<'_> {
     fn repository(&mut self, folder: Option<&RelativePath>) -> Option<String> {
-        match Repository::read(self.root, folder, &mut self.found.tracked) {
+        let begun = self.begun.take_if(|_| folder.is_none());
+        match Repository::read(self.root, folder, begun, &mut self.found.tracked) {
             Ok(repository) => {
                 let excludes = repository.excludes.clone();
                 self.found.repositories.push(repository);

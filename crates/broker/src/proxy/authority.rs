@@ -24,7 +24,7 @@ pub(super) struct Authority {
 
 impl Authority {
     pub(super) fn new() -> Result<Self> {
-        let (key, mut params) = (KeyPair::generate()?, params("steading sandbox", Vec::new())?);
+        let (key, mut params) = (new_key()?, params("steading sandbox", Vec::new())?);
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
         Ok(Self {
@@ -40,7 +40,7 @@ impl Authority {
             return Ok(settings.clone());
         }
         // Python 3.13 insists on the key identifier and the usages.
-        let (key, mut params) = (KeyPair::generate()?, params("steading broker", vec![host.bare()])?);
+        let (key, mut params) = (new_key()?, params("steading broker", vec![host.bare()])?);
         params.is_ca = IsCa::ExplicitNoCa;
         params.use_authority_key_identifier_extension = true;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
@@ -67,4 +67,9 @@ fn params(name: &str, hosts: Vec<String>) -> Result<CertificateParams> {
     (params.not_before, params.not_after) =
         (rcgen::date_time_ymd(1970, 1, 1), rcgen::date_time_ymd(2099, 1, 1));
     Ok(params)
+}
+
+/// Every client takes P-256, and it is many times quicker than the larger curves.
+fn new_key() -> Result<KeyPair> {
+    Ok(KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?)
 }
