@@ -75,7 +75,7 @@ pub async fn confirm(question: &str) -> anyhow::Result<bool> {
 pub async fn read_hidden(prompt: &str) -> anyhow::Result<String> {
     let mut signals = Signals::catch(STOPPING)?;
     let _hidden = Restore::after(|modes| {
-        modes.local_modes = modes.local_modes - LocalModes::ECHO | LocalModes::ECHONL
+        modes.local_modes = (modes.local_modes - LocalModes::ECHO) | LocalModes::ECHONL
     })?;
     Page::progress().put(BOLD, prompt).show()?;
     let mut keyboard = Keyboard::new()?;

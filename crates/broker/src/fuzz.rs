@@ -74,7 +74,8 @@ mod tests {
     fn mutations_of_valid_input_break_nothing() {
         let id = "1".repeat(40);
         let push = format!("0063{id} {id} refs/heads/a\x000000");
-        let seeds: [(fn(&[u8]), &[u8]); 4] = [
+        type Target = fn(&[u8]);
+        let seeds: [(Target, &[u8]); 4] = [
             (super::rules, b"GET,POST https://a.test:8443/v1/*/%2f**"),
             (super::push, push.as_bytes()),
             (super::scrubbing, b"\x03s3%2Fcr%25et%2B\\\"\0czMvY3IlZXQrIg=="),

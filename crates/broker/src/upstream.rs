@@ -28,6 +28,8 @@ pub(crate) use self::dialer::{PrivateAddress, Reach};
 use crate::policy::place::{Host, Origin};
 
 const BUFFER_BYTES: usize = 256 << 10;
+
+type SecureClient = Client<HttpsConnector<Dialer>, Body>;
 const HTTP2_STREAM_WINDOW: u32 = 1 << 20;
 /// Room for many streams that nobody reads, so that they do not stall the others.
 const HTTP2_CONNECTION_WINDOW: u32 = 128 << 20;
@@ -58,7 +60,7 @@ struct Clients {
     /// each reach has its own pools.
     plain: [OnceLock<Client<Dialer, Body>>; 2],
     /// By reach, and then by whether the request needs HTTP/1.1.
-    secure: [[OnceLock<Client<HttpsConnector<Dialer>, Body>>; 2]; 2],
+    secure: [[OnceLock<SecureClient>; 2]; 2],
 }
 
 impl Upstream {
