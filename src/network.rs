@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use broker::policy::{Policy, Preset, Rule, SecretSettings};
+use broker::policy::{Mode, Policy, Preset, Rule, SecretSettings};
 use broker::registries::Discovery;
 use broker::{Caps, Gate, GateSettings, Notice, Upstream, UpstreamSettings};
 use diagnostic::{Advise, did_you_mean, problem};
@@ -22,6 +22,7 @@ use crate::vault::{Stored, Vault};
 
 /// The name under which the search engine's key is granted.
 pub const SEARCH_SECRET: &str = "web-search";
+const NEEDED_VARIABLES: &[&str] = &["HOME", "LANG", "PATH", "SHELL", "TERM", "USER"];
 const DEFAULT_AGENT: &str = "default";
 
 /// A gate before it has a session: everything is read and checked.
@@ -71,7 +72,7 @@ impl Wiring {
         };
         let stored = inputs.stored()?;
         if let Some(unknown) =
-            inputs.secrets.iter().find(|name| !matches!(settings_of(name, config, &stored), Ok(Some(_))))
+            inputs.secrets.iter().find(|name| matches!(settings_of(name, config, &stored), Ok(None)))
         {
             let guess = did_you_mean(unknown, config.secrets.keys().chain(stored.keys()).map(String::as_str));
             return Err(problem(
@@ -120,8 +121,9 @@ impl Inputs {
     fn policy(&self, config: &Config, stored: &BTreeMap<String, Stored>) -> Result<Policy> {
         let (own, project) = (&config.network, &self.project.network);
         let mut policy = Policy::default();
-        policy.mode = project.mode.unwrap_or(own.mode);
+        policy.mode = project.mode.filter(|_| own.mode != Mode::None).unwrap_or(own.mode);
         policy.allow = [&own.allow[..], &project.allow, &self.allow].concat();
+        check_plain_rules(&policy.allow)?;
         policy.deny = [&own.deny[..], &project.deny].concat();
         policy.private = [&own.private[..], &project.private].concat();
         (policy.max_request_size, policy.max_response_size) = (own.max_request_size, own.max_response_size);
@@ -180,7 +182,14 @@ pub fn settings_of(
     // A secret with rules of its own is not one of ours just because of its name.
     let by_name = Preset::named(name).filter(|_| own.as_ref().is_none_or(|own| own.allow.is_none()));
     let preset = own.as_ref().and_then(|own| own.preset).or(by_name).map(Preset::settings).transpose()?;
-    Ok(own.into_iter().chain(preset).reduce(SecretSettings::or))
+    let settings = own.into_iter().chain(preset).reduce(SecretSettings::or);
+    match settings.as_ref().map(|settings| settings.variable(name)) {
+        Some(variable) if NEEDED_VARIABLES.contains(&variable.as_str()) => Err(problem(
+            format!("the placeholder of {name} would replace ${variable}"),
+            "name another variable, with --env or `env`",
+        )),
+        _ => Ok(settings),
+    }
 }
 
 fn value_of(
@@ -215,4 +224,14 @@ fn value_of(
         anyhow!(if failures.is_empty() { "it has no `value`".to_owned() } else { failures.join("; ") });
     Err(cause.context(format!("could not get the secret {name}")))
         .hint(format!("provide it, or store it with `steading secret set {name}`"))
+}
+
+/// For the rules that allow something without a secret.
+pub fn check_plain_rules(rules: &[Rule]) -> Result<()> {
+    rules.iter().find(|rule| rule.is_ssh()).map_or(Ok(()), |rule| {
+        Err(problem(
+            format!("\"{rule}\" needs a key, so it belongs to a secret"),
+            format!("run `steading secret set NAME --allow '{rule}'`, and grant it with --secret NAME"),
+        ))
+    })
 }

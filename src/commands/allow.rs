@@ -11,12 +11,16 @@ use crate::asking::{self, Sharing};
 use crate::cli::Allow;
 use crate::ending::bad_usage;
 use crate::home::Home;
+use crate::network::check_plain_rules;
 use crate::screen::{BOLD, GREEN, PLAIN, Page};
 use crate::session::{Lookup, current_project, is_running};
 use crate::terminal;
 
 pub async fn run(home: &Home, flags: Allow, json: bool) -> Result<()> {
     let store = home.store()?;
+    if !flags.deny && !flags.remove {
+        check_plain_rules(&flags.rules).map_err(bad_usage)?;
+    }
     let effect = match (flags.deny, flags.once) {
         (true, _) => Effect::Deny,
         (_, true) => Effect::Once,
@@ -48,7 +52,7 @@ pub async fn run(home: &Home, flags: Allow, json: bool) -> Result<()> {
         } else if !store.revoke(&scope, grant)? {
             return Err(problem(
                 format!("\"{}\" is not granted for {scope}", grant.subject),
-                "`steading allow --list` shows each grant and its scope",
+                "`steading allow --list` shows each grant and its scope; a deny rule takes --remove --deny",
             ));
         }
         describe(&scope, grant, flags.remove, json, &mut page)?;

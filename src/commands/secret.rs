@@ -105,9 +105,15 @@ async fn read_value(name: &str) -> Result<Option<String>> {
         io::stdin().take(VALUE_BYTES + 1).read_to_string(&mut text).context("the value is not UTF-8 text")?;
     }
     ensure!(text.len() as u64 <= VALUE_BYTES, "the value is longer than {} KiB", VALUE_BYTES >> 10);
-    let value =
-        (!text.trim().is_empty()).then(|| Source::secret_in(&text).context("the value cannot be used"));
-    Ok(value.transpose()?.map(|value| value.expose_secret().to_owned()))
+    if text.trim().is_empty() {
+        return Ok(None);
+    }
+    let value = Source::secret_in(&text).context("the value cannot be used")?.expose_secret().to_owned();
+    broker::check_secret_length(name, &value)?;
+    if value.lines().count() < text.trim().lines().count() {
+        Page::progress().warning("only the first line is the secret; the others are not stored").show()?;
+    }
+    Ok(Some(value))
 }
 
 fn list(home: &Home, vault: &Vault, json: bool) -> Result<()> {

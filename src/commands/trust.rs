@@ -21,8 +21,7 @@ pub async fn run(home: &Home, flags: Trust, json: bool) -> Result<u8> {
             .show()
             .map(|()| status::DONE);
     }
-    let missing =
-        || problem(format!("there is no {}", path.display()), "docs/configuration.md describes the file");
+    let missing = || problem(format!("there is no {}", path.display()), "docs/network.md describes the file");
     let text = ProjectFile::text(&root).map_err(bad_usage)?.ok_or_else(missing)?;
     ProjectFile::parse(&text, &root).map_err(bad_usage)?;
 

@@ -107,7 +107,7 @@ fn size_limits_hold_whether_or_not_the_length_is_declared() {
     write(&web.outside("site/large"), &"x".repeat(1_000_001));
     let script = "head -c 1001 /dev/zero > /tmp/f; status -T /tmp/f API/count; status -T - API/count < /tmp/f; status API/files/large
                   [ $(get API/endless 2> /dev/null | wc -c) -le 1000000 ]";
-    web.inside(script).printed("403 502 403 ");
+    web.inside(script).printed("403 502 502 ");
     assert_holds(&web.steading(&["log", "--network"]).stdout, &["max_request_size", "max_response_size"]);
 }
 
@@ -250,4 +250,35 @@ fn the_audit_log_and_the_receipt_tell_what_happened() {
         &web.steading(&["log", "--receipt"]).stdout,
         &[&receipt, &web.spell("steading allow 'DELETE API/v1/c'")],
     );
+}
+
+#[test]
+fn a_write_whose_response_is_too_large_is_still_on_the_receipt() {
+    let web = Web::new(Rig::new(), "max_response_size = '1 B'", "allow = ['* API/**']");
+    web.inside("status -d paid -H \"Authorization: Bearer $TOKEN\" API/count").printed("502 ");
+    let receipt = &web.steading(&["log", "--receipt", "--json"]).lines()[0];
+    assert_eq!(
+        (receipt["secrets"]["api"].as_u64(), receipt["writes"].as_object().unwrap().len()),
+        (Some(1), 1)
+    );
+}
+
+#[test]
+fn a_project_cannot_lift_the_mode_none() {
+    let web = Web::new(Rig::new(), "mode = 'none'", "allow = ['GET API/**']");
+    web.sh("echo 'network.mode = \"open\"' > steading.toml");
+    web.steading(&["trust"]).succeeded();
+    web.inside("status API/").printed("403 ");
+}
+
+#[test]
+fn grants_that_could_never_work_are_refused_at_once() {
+    let rig = Rig::new();
+    rig.steading(&["allow", "* ssh://git@a.test/**"]).exited(2).said(&["belongs to a secret"]);
+    for (name, value, cause) in
+        [("short", "abc", "too short"), ("path", "long enough", "would replace $PATH")]
+    {
+        Ran::fed(&mut rig.command(&["secret", "set", name]), value.as_bytes()).exited(2).said(&[cause]);
+    }
+    rig.steading(&["secret", "ls"]).printed("");
 }

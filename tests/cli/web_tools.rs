@@ -133,3 +133,12 @@ fn both_search_engines_work_and_the_key_stays_outside() {
         assert_eq!(web.had_secret("x-subscription-token"), [engine == "brave"]);
     }
 }
+
+#[test]
+fn a_page_is_read_in_its_own_character_set() {
+    let mut web = Web::with_rule("GET API/**");
+    write(&web.outside("site/menu.latin1"), "");
+    std::fs::write(web.outside("site/menu.latin1"), b"caf\xe9").unwrap();
+    let (results, _) = run(&mut web, &[("web_fetch", json!({ "url": "API/files/menu.latin1" }))]);
+    assert_holds(&results[0], &["café"]);
+}

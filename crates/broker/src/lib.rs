@@ -13,6 +13,7 @@ mod upstream;
 
 pub use crate::gate::{Cap, Caps, Denial, Gate, GateSettings, Notice, OverBudget, Reload};
 pub use crate::proxy::{Furnishing, Proxy};
+pub use crate::scrub::check_secret_length;
 pub use crate::source::{Source, Sources};
 pub use crate::upstream::{Upstream, UpstreamSettings};
 

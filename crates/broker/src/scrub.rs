@@ -9,7 +9,7 @@ use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 use bytes::Bytes;
 
 /// Anything shorter would turn up by chance in large downloads, and corrupt them.
-pub(crate) const SHORTEST_SECRET: usize = 6;
+const SHORTEST_SECRET: usize = 6;
 /// Letters only, so that base64, JSON and URLs stay well formed.
 const FILLER: &[u8] = b"REDACTED";
 /// The fast search looks for this many bytes of each form's start.
@@ -21,6 +21,14 @@ const CUT_SECRET_BYTES: usize = 8;
 pub(crate) struct Scrubber {
     forms: Vec<Form>,
     needles: Option<AhoCorasick>,
+}
+
+pub fn check_secret_length(name: &str, value: &str) -> anyhow::Result<()> {
+    anyhow::ensure!(
+        value.len() >= SHORTEST_SECRET,
+        "the secret {name} is too short to be scrubbed: it needs {SHORTEST_SECRET} bytes"
+    );
+    Ok(())
 }
 
 /// One way of writing a secret: for each of its characters, the spellings that it may have.

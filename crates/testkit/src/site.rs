@@ -139,10 +139,10 @@ async fn answer(mut incoming: http::Request<Incoming>, state: Arc<State>) -> Res
         "files" => {
             let path = state.root.join(&*percent_decode_str(rest).decode_utf8()?);
             let path = if path.is_dir() { path.join("index.html") } else { path };
-            let kind = if path.extension().is_some_and(|end| end == "html") {
-                "text/html"
-            } else {
-                "application/json"
+            let kind = match path.extension().and_then(|end| end.to_str()) {
+                Some("html") => "text/html",
+                Some("latin1") => "text/plain; Charset=\"ISO-8859-1\"",
+                _ => "application/json",
             };
             match std::fs::read(path) {
                 Ok(content) => response.header("content-type", kind).body(whole(content))?,

@@ -202,7 +202,7 @@ impl Web {
                 !body.contains(&0) && !kind.contains("pdf"),
                 "{url} is not text ({kind}); download it with curl"
             );
-            let mut text = String::from_utf8_lossy(&body).into_owned();
+            let mut text = encoding(&kind).unwrap_or(encoding_rs::UTF_8).decode(&body).0.into_owned();
             if kind.contains("html") {
                 text = tokio::task::spawn_blocking(move || markdown(text, url)).await??;
             }
@@ -263,6 +263,11 @@ fn parse(address: &str) -> Result<Url> {
     ensure!(matches!(url.scheme(), "http" | "https"), "only http and https URLs can be fetched");
     url.set_fragment(None);
     Ok(url)
+}
+
+fn encoding(content_type: &str) -> Option<&'static encoding_rs::Encoding> {
+    let kind: mime::Mime = content_type.parse().ok()?;
+    encoding_rs::Encoding::for_label(kind.get_param(mime::CHARSET)?.as_str().as_bytes())
 }
 
 fn markdown(html: String, url: Url) -> Result<String> {

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http::{HeaderMap, HeaderValue};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use ring::rand::{SecureRandom, SystemRandom};
 use secrecy::{ExposeSecret, SecretString};
 
-use crate::scrub::{SHORTEST_SECRET, Scrubber};
+use crate::scrub::{Scrubber, check_secret_length};
 
 const ESCAPED_IN_URL: &AsciiSet =
     &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~').remove(b':');
@@ -46,10 +46,7 @@ impl Keyring {
     pub(super) fn new(secrets: Vec<(String, Option<SecretString>)>) -> Result<Self> {
         let mut keys = Vec::new();
         for (name, value) in secrets.into_iter().filter_map(|(name, value)| Some((name, value?))) {
-            ensure!(
-                value.expose_secret().len() >= SHORTEST_SECRET,
-                "the secret {name} is too short to be scrubbed: it needs {SHORTEST_SECRET} characters"
-            );
+            check_secret_length(&name, value.expose_secret())?;
             let mut random = [0; 16];
             SystemRandom::new().fill(&mut random).ok().context("the system has no random numbers")?;
             keys.push(Key {

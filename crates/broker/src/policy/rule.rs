@@ -66,7 +66,11 @@ impl FromStr for Rule {
 }
 
 fn parse(text: &str) -> Result<Rule, String> {
-    let (methods, url) = text.rsplit_once(char::is_whitespace).ok_or("it has no methods")?;
+    let (methods, url) = text.rsplit_once(char::is_whitespace).ok_or(if text.contains("://") {
+        "it has no methods"
+    } else {
+        "it has no URL"
+    })?;
     let method = |name: &str| {
         METHODS
             .iter()

@@ -100,7 +100,9 @@ pub(super) async fn forward(
     let (mut answer, body) =
         pass_head(response, &scrubber, looks_inside).map_err(|error| failed(&mut ticket, &error))?;
     if let Err(error) = check_size("response", body.size_hint().lower(), most_received) {
-        return Err(denied(ticket.deny(error.into())));
+        // No denial: the server has acted on the request, and the record must show it.
+        let context = format!("the server answered {}, but its response was dropped", answer.status());
+        return Err(failed(&mut ticket, &error.context(context)));
     }
     match (upgrade, switched) {
         (Some(client), Some(server)) => {
