@@ -71,6 +71,11 @@ fn scrubber() -> Arc<Scrubber> {
 #[cfg(test)]
 mod tests {
     #[test]
+    fn the_rule_offered_for_a_path_with_a_unicode_space_allows_it() {
+        super::rules("https://a.test/x\u{a0}y".as_bytes());
+    }
+
+    #[test]
     fn mutations_of_valid_input_break_nothing() {
         let id = "1".repeat(40);
         let push = format!("0063{id} {id} refs/heads/a\x000000");

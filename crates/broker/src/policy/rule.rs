@@ -3,6 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 
 use super::place::{self, Access, Act, Host, Origin, Scheme, UrlPath};
@@ -11,6 +12,7 @@ use super::place::{self, Access, Act, Host, Origin, Scheme, UrlPath};
 const READ: &str = "READ";
 /// A rule's `*` once its path is decoded, so that `%2A` stays a plain star. No request may hold it.
 const WILDCARD: &str = "\x01";
+const ESCAPED_IN_OFFERS: &AsciiSet = &CONTROLS.add(b'*');
 const METHODS: &[&str] = &[
     READ,
     "GET",
@@ -129,8 +131,10 @@ impl Rule {
         match (origin.scheme, act) {
             (Scheme::Tcp, _) => format!("* {origin}"),
             (_, Act::Read) => format!("{READ} {origin}/**"),
-            // The request's own stars must not widen the rule.
-            (_, Act::Write) => format!("{method} {origin}{}", path.raw.replace('*', "%2A")),
+            // The request's own stars must not widen the rule, nor its Unicode spaces split it.
+            (_, Act::Write) => {
+                format!("{method} {origin}{}", utf8_percent_encode(&path.raw, ESCAPED_IN_OFFERS))
+            }
         }
     }
 
