@@ -1,4 +1,4 @@
-//! What `fuzz/` feeds with hostile bytes: each parser of ours, with what must hold of its result.
+//! What `.ci/fuzz` feeds with hostile bytes: each parser of ours, with what must hold of its result.
 
 use std::sync::Arc;
 
