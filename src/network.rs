@@ -1,6 +1,5 @@
 //! Puts a session's gate together from the config, the project's file, the flags and the stored secrets.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -18,7 +17,7 @@ use crate::config::Config;
 use crate::home::Home;
 use crate::project_file::{ProjectFile, Standing};
 use crate::terminal;
-use crate::vault::{Stored, Vault};
+use crate::vault::{Secrets, Vault};
 
 /// The name under which the search engine's key is granted.
 pub const SEARCH_SECRET: &str = "web-search";
@@ -114,11 +113,11 @@ impl Wiring {
 }
 
 impl Inputs {
-    fn stored(&self) -> Result<BTreeMap<String, Stored>> {
-        if self.secrets.is_empty() { Ok(BTreeMap::new()) } else { self.vault.read() }
+    fn stored(&self) -> Result<Secrets> {
+        if self.secrets.is_empty() { Ok(Secrets::new()) } else { self.vault.read() }
     }
 
-    fn policy(&self, config: &Config, stored: &BTreeMap<String, Stored>) -> Result<Policy> {
+    fn policy(&self, config: &Config, stored: &Secrets) -> Result<Policy> {
         let (own, project) = (&config.network, &self.project.network);
         let mut policy = Policy::default();
         policy.mode = project.mode.filter(|_| own.mode != Mode::None).unwrap_or(own.mode);
@@ -172,11 +171,7 @@ impl Inputs {
 }
 
 /// The config's entry, filled in from the stored one, and then from a preset. `None` if there is none of them.
-pub fn settings_of(
-    name: &str,
-    config: &Config,
-    stored: &BTreeMap<String, Stored>,
-) -> Result<Option<SecretSettings>> {
+pub fn settings_of(name: &str, config: &Config, stored: &Secrets) -> Result<Option<SecretSettings>> {
     let own = [config.secrets.get(name), stored.get(name).map(|stored| &stored.settings)];
     let own = own.into_iter().flatten().cloned().reduce(SecretSettings::or);
     // A secret with rules of its own is not one of ours just because of its name.
@@ -192,11 +187,17 @@ pub fn settings_of(
     }
 }
 
+/// Unless the config names a source, which is then used instead.
+pub fn stored_value<'a>(name: &str, config: &Config, stored: &'a Secrets) -> Option<&'a str> {
+    let is_in_config = config.secrets.get(name).is_some_and(|secret| secret.value.is_some());
+    stored.get(name)?.value.as_deref().filter(|_| !is_in_config)
+}
+
 fn value_of(
     name: &str,
     secret: &SecretSettings,
     config: &Config,
-    stored: &BTreeMap<String, Stored>,
+    stored: &Secrets,
     base: &Path,
 ) -> Result<Option<SecretString>> {
     if secret.rules().is_empty() {
@@ -205,9 +206,7 @@ fn value_of(
         );
         return Err(problem(format!("the secret {name} has no rules"), hint));
     }
-    let is_in_config = config.secrets.get(name).is_some_and(|secret| secret.value.is_some());
-    if let Some(value) = stored.get(name).and_then(|stored| stored.value.as_deref()).filter(|_| !is_in_config)
-    {
+    if let Some(value) = stored_value(name, config, stored) {
         return Ok(Some(value.into()));
     }
     let mut failures = Vec::new();

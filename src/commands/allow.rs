@@ -114,14 +114,7 @@ async fn answer(home: &Home, store: &Store, json: bool) -> Result<()> {
                 Page::progress().line(PLAIN, "That question was settled meanwhile.").show()?;
             }
         } else {
-            let word = |grant: &Grant| {
-                format!(
-                    "{}'{}'",
-                    if grant.effect == Effect::Private { "--private " } else { "" },
-                    grant.subject.replace('\'', "%27")
-                )
-            };
-            let words = open.question.offer.iter().map(word).collect::<Vec<_>>().join(" ");
+            let words = open.question.offer.iter().map(Grant::as_arguments).collect::<Vec<_>>().join(" ");
             let command = format!("  steading allow --session={} {words}", open.session);
             Page::result()
                 .labelled(BOLD, &open.session, &open.question.request)

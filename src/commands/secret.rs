@@ -12,7 +12,7 @@ use serde_json::json;
 use crate::cli::{Secret, SetSecret};
 use crate::ending::bad_usage;
 use crate::home::Home;
-use crate::network::settings_of;
+use crate::network::{settings_of, stored_value};
 use crate::screen::{BOLD, DIM, PLAIN, Page};
 use crate::terminal;
 use crate::vault::{Stored, Vault};
@@ -122,9 +122,7 @@ fn list(home: &Home, vault: &Vault, json: bool) -> Result<()> {
     let mut page = Page::result();
     for name in names {
         let settings = settings_of(name, &config, &stored)?.unwrap_or_default();
-        let is_stored = stored.get(name).is_some_and(|stored| stored.value.is_some())
-            && config.secrets.get(name).is_none_or(|secret| secret.value.is_none());
-        let sources: Vec<_> = if is_stored {
+        let sources: Vec<_> = if stored_value(name, &config, &stored).is_some() {
             vec!["stored".to_owned()]
         } else {
             settings.sources().iter().map(Source::to_string).collect()

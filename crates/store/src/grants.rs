@@ -46,6 +46,14 @@ pub struct Grant {
     pub subject: String,
 }
 
+impl Grant {
+    /// For `steading allow`. The user will paste them into a shell, and the sandbox chose the path.
+    pub fn as_arguments(&self) -> String {
+        let flag = if self.effect == Effect::Private { "--private " } else { "" };
+        format!("{flag}'{}'", self.subject.replace('\'', "%27"))
+    }
+}
+
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Question {
     /// The method and URL of the request that raised it.

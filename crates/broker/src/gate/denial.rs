@@ -4,6 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use diagnostic::Report;
+use store::{Effect, Grant};
 
 use crate::policy::place::Access;
 use crate::policy::{Host, Rule};
@@ -24,17 +25,17 @@ impl Denial {
     }
 
     pub(crate) fn lifted_by_rule_for(self, access: &Access) -> Self {
-        // The user will paste this into a shell, and the sandbox chose the path.
-        Self {
-            remedy: Some(format!("steading allow '{}'", Rule::offered_for(access).replace('\'', "%27"))),
-            ..self
-        }
+        self.lifted_by(Effect::Allow, Rule::offered_for(access))
+    }
+
+    fn lifted_by(self, effect: Effect, subject: String) -> Self {
+        Self { remedy: Some(format!("steading allow {}", Grant { effect, subject }.as_arguments())), ..self }
     }
 
     pub(crate) fn private(host: &Host) -> Self {
         let reason =
             format!("{host} has a private address, and those are closed unless the user names the host");
-        Self { remedy: Some(format!("steading allow --private '{host}'")), ..Self::new(reason) }
+        Self::new(reason).lifted_by(Effect::Private, host.to_string())
     }
 }
 
