@@ -44,11 +44,13 @@ fn a_closed_output_ends_the_program(rig: Rig) {
 }
 
 fn a_terminal_has_its_size_keys_and_resizes(rig: Rig) {
-    let script = "test -t 0 -a -t 1 -a -t 2; stty size; read -r line; trap 'stty size' WINCH; echo \"<$line>\"; while sleep 0.05; do :; done";
+    // Bash ignores a Ctrl-C that comes just as a child ends by itself, so the key waits until there is none.
+    let script = r#"test -t 0 -a -t 1 -a -t 2; stty size; read -r line; trap resized=1 WINCH; echo "<$line>"
+        until [ "$resized" ]; do sleep 0.05; done; stty size; echo waiting; exec cat"#;
     let terminal = Terminal::run(rig.script(script));
     terminal.wait_for("24 80").press("typed\r");
     terminal.wait_for("<typed>").resize(50, 132);
-    terminal.wait_for("50 132").press("\x03");
+    terminal.wait_for("50 132").wait_for("waiting").press("\x03");
     terminal.exited(130);
 }
 
