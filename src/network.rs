@@ -108,6 +108,8 @@ impl Wiring {
             caps,
             tariffs,
             person: terminal::has_person().then(|| Discovery::new(home.account.home.clone())),
+            data: home.data.clone(),
+            settings_folder: home.settings.clone(),
         })
     }
 }

@@ -32,6 +32,7 @@ pub async fn run(home: &Home, command: Secret, json: bool) -> Result<()> {
                 )
             };
             vault.change(|secrets| secrets.remove(&name).map(drop).ok_or_else(missing))?;
+            workspace::remove_tree(&broker::oauth_folder(&home.data, &name))?;
             Page::progress().line(PLAIN, &format!("Removed {name}.")).show()
         }
     }

@@ -125,6 +125,7 @@ impl<'a> Running<'a> {
             }
         }
 
+        asker.gate.finish_refreshing().await;
         let recorded = asker.finish(&mut session).and_then(|()| session.record(ending.event()));
         if session.summary.work == store::Work::Unapplied && !session.screen.is_json() {
             let advice = "Review them with `steading diff`, and keep them with `steading apply`.";

@@ -141,6 +141,13 @@ fn pip_installs_and_requests_and_strict_tls_work() {
 }
 
 #[test]
+fn the_chain_verifies_for_a_guest_whose_clock_is_far_off() {
+    let script = "for time in 86400 4000000000; do openssl s_client -proxy ${https_proxy#*//} -connect api.example.test:PORT \
+                  -x509_strict -verify_return_error -attime $time < /dev/null 2>&1 | grep -m1 'Verify return'; done";
+    Web::new(Rig::new(), "", READ_FILES).inside(script).printed(&"Verify return code: 0 (ok)\n".repeat(2));
+}
+
+#[test]
 fn cargo_builds_with_a_crate_from_a_registry() {
     let Some(rig) = with_real("cargo") else { return };
     let web = Web::new(rig, "", READ_FILES);

@@ -71,6 +71,19 @@ fn an_unreachable_or_wrong_server_is_named() {
 }
 
 #[test]
+fn where_apparmor_restricts_namespaces_that_is_the_remedy() {
+    let mut rig = Rig::new();
+    rig.fake_program(
+        "bwrap",
+        "echo 'bwrap: loopback: Failed RTM_NEWADDR: Operation not permitted' >&2; exit 1",
+    );
+    let script = "mount -t tmpfs none /proc/sys/kernel; echo 1 > /proc/sys/kernel/apparmor_restrict_unprivileged_userns
+                  $STEADING exec true 2>&1 || :";
+    let said = rig.sh(&format!("unshare -rm bash -ec '{script}'"));
+    assert_holds(&said, &["hint: AppArmor restricts user namespaces on this system"]);
+}
+
+#[test]
 fn a_sandbox_that_cannot_start_is_an_error_with_its_remedy_and_never_a_weaker_one() {
     let mut rig = Rig::new();
     rig.fake_program("bwrap", "echo 'bwrap: setting up uid map: Permission denied' >&2; exit 1");

@@ -14,6 +14,7 @@ mod in_place;
 mod isolation;
 mod meter;
 mod models;
+mod oauth;
 mod record;
 mod rig;
 mod secrets;

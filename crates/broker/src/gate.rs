@@ -3,9 +3,11 @@
 mod denial;
 mod keyring;
 mod meter;
+mod oauth;
 mod questions;
 mod ticket;
 
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
@@ -19,6 +21,7 @@ pub use self::denial::Denial;
 pub(crate) use self::keyring::Keyring;
 pub(crate) use self::meter::Estimate;
 pub use self::meter::{Cap, Caps, OverBudget};
+pub use self::oauth::oauth_folder;
 pub(crate) use self::ticket::{Purpose, Ticket};
 use crate::model::Tariffs;
 use crate::policy::place::{Access, Act};
@@ -50,6 +53,9 @@ pub struct GateSettings {
     pub tariffs: Tariffs,
     /// `None` with nobody there to ask.
     pub person: Option<Discovery>,
+    /// Steading's own folders.
+    pub data: PathBuf,
+    pub settings_folder: PathBuf,
 }
 
 /// What the person should hear of while the session runs.
@@ -69,6 +75,10 @@ struct Shared {
     keyring: Keyring,
     tariffs: Tariffs,
     person: Option<Discovery>,
+    data: PathBuf,
+    settings_folder: PathBuf,
+    /// Held while an OAuth token is being refreshed.
+    refreshing: tokio::sync::Mutex<()>,
     notices: mpsc::Sender<Notice>,
     state: Mutex<State>,
 }
@@ -102,8 +112,20 @@ pub(crate) struct Admitted {
 
 impl Gate {
     pub fn open(settings: GateSettings) -> Result<(Self, mpsc::Receiver<Notice>)> {
-        let GateSettings { store, session, agent, policy, upstream, reload, secrets, caps, tariffs, person } =
-            settings;
+        let GateSettings {
+            store,
+            session,
+            agent,
+            policy,
+            upstream,
+            reload,
+            secrets,
+            caps,
+            tariffs,
+            person,
+            data,
+            settings_folder,
+        } = settings;
         let (notices, heard) = mpsc::channel(QUEUED_NOTICES);
         let state = State {
             store,
@@ -127,6 +149,9 @@ impl Gate {
                 keyring,
                 tariffs,
                 person,
+                data,
+                settings_folder,
+                refreshing: Default::default(),
                 notices,
                 state: Mutex::new(state),
             })),
@@ -192,12 +217,13 @@ impl Gate {
         }
     }
 
-    /// The user chose the model, so its calls need no rule and may go to a private address.
-    pub(crate) fn admit_model(&self, access: Access) -> Result<Admitted, Denial> {
+    /// For the host's own requests to a place that the user configured, such as the model. They need no
+    /// rule, and may go to a private address.
+    pub(crate) fn admit_own(&self, access: Access, reason: &str) -> Result<Admitted, Denial> {
         let admitted = Admitted {
             access,
             query: None,
-            reason: "the session's model".into(),
+            reason: reason.into(),
             policy: self.policy()?,
             reach: Reach::Anywhere,
         };

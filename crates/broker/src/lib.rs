@@ -11,7 +11,7 @@ mod scrub;
 mod source;
 mod upstream;
 
-pub use crate::gate::{Cap, Caps, Denial, Gate, GateSettings, Notice, OverBudget, Reload};
+pub use crate::gate::{Cap, Caps, Denial, Gate, GateSettings, Notice, OverBudget, Reload, oauth_folder};
 pub use crate::proxy::{Furnishing, Proxy};
 pub use crate::scrub::check_secret_length;
 pub use crate::source::{Source, Sources};

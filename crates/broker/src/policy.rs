@@ -13,7 +13,7 @@ use store::{Effect, Grant};
 pub use self::place::Host;
 use self::place::{Access, Act, Scheme};
 pub use self::rule::Rule;
-pub use self::secret::{Preset, SecretSettings, Variable};
+pub use self::secret::{OAuth, Preset, SecretSettings, Variable};
 use crate::Denial;
 
 /// What happens to a request that no rule speaks of.

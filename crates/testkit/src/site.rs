@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
@@ -60,6 +61,8 @@ struct State {
     root: PathBuf,
     requests: Mutex<Vec<Request>>,
     release: Notify,
+    /// The number of the one refresh token that `/token` still takes.
+    generation: AtomicU32,
 }
 
 impl Site {
@@ -78,12 +81,21 @@ impl Site {
         tls.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
         let listener = std::net::TcpListener::bind("127.0.0.1:0")?;
         listener.set_nonblocking(true)?;
-        let state =
-            Arc::new(State { root: root.to_owned(), requests: Mutex::default(), release: Notify::new() });
+        let state = Arc::new(State {
+            root: root.to_owned(),
+            requests: Mutex::default(),
+            release: Notify::new(),
+            generation: AtomicU32::new(0),
+        });
         let site = Self { port: listener.local_addr()?.port(), authority, state: state.clone() };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         std::thread::spawn(move || runtime.block_on(serve(listener, Arc::new(tls).into(), state)));
         Ok(site)
+    }
+
+    /// Lets an answer that was asked to `?wait` go on.
+    pub fn release(&self) {
+        self.state.release.notify_one();
     }
 
     /// Without their bodies. The path starts with the host.
@@ -153,6 +165,21 @@ async fn answer(mut incoming: http::Request<Incoming>, state: Arc<State>) -> Res
             response.status(401).header("www-authenticate", "Basic").body(whole(""))?
         }
         "git" => git(&state.root, &head, rest, body).await?,
+        "status" => response.status(rest).body(whole(""))?,
+        "token" => {
+            let form = body.collect().await?.to_bytes();
+            let now = state.generation.load(Ordering::SeqCst);
+            if form != format!("grant_type=refresh_token&refresh_token=refresh-token-{now}&client_id=me") {
+                return Ok(response.status(400).body(whole(r#"{"error": "invalid_grant"}"#))?);
+            }
+            let next = state.generation.fetch_add(1, Ordering::SeqCst) + 1;
+            if query == "wait" {
+                state.release.notified().await;
+            }
+            let tokens =
+                format!(r#""access_token": "access-token-{next}", "refresh_token": "refresh-token-{next}""#);
+            response.body(whole(format!(r#"{{{tokens}, "expires_in": {rest}}}"#)))?
+        }
         "redirect" => response.status(302).header("location", query).body(whole(""))?,
         "count" => {
             let count =

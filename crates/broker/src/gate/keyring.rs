@@ -1,6 +1,7 @@
 //! The real secrets, and the placeholders that stand for them in one sandbox.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -31,9 +32,21 @@ const NEVER_SWAPPED: &[&str] = &[
     "x-forwarded-",
 ];
 
+const REMEMBERED_TOKENS: usize = 64;
+/// A sandbox can provoke a 401 at will, so one causes a refresh only this often.
+const REJECTION_PAUSE: Duration = Duration::from_secs(60);
+
 pub(crate) struct Keyring {
     keys: Vec<Key>,
-    pub(crate) scrubber: Arc<Scrubber>,
+    learnt: Mutex<Learnt>,
+}
+
+/// What changes as OAuth tokens are refreshed.
+struct Learnt {
+    /// Newest last.
+    tokens: Vec<SecretString>,
+    scrubber: Arc<Scrubber>,
+    rejected: Vec<(SecretString, Instant)>,
 }
 
 struct Key {
@@ -55,10 +68,39 @@ impl Keyring {
                 placeholder: format!("steading_{:032x}", u128::from_le_bytes(random)),
             });
         }
-        Ok(Self {
-            scrubber: Arc::new(Scrubber::new(keys.iter().map(|key| key.value.expose_secret()))?),
-            keys,
-        })
+        let scrubber = Arc::new(Scrubber::new(keys.iter().map(|key| key.value.expose_secret()))?);
+        Ok(Self { keys, learnt: Mutex::new(Learnt { tokens: Vec::new(), scrubber, rejected: Vec::new() }) })
+    }
+
+    pub(crate) fn scrubber(&self) -> Arc<Scrubber> {
+        self.learnt().scrubber.clone()
+    }
+
+    /// From now on these are scrubbed too.
+    pub(super) fn learn(&self, tokens: [&str; 2]) -> Result<()> {
+        let mut learnt = self.learnt();
+        let is_new = |token: &&str| !learnt.tokens.iter().any(|known| known.expose_secret() == *token);
+        if tokens.iter().any(is_new) {
+            learnt.tokens.extend(tokens.map(SecretString::from));
+            let surplus = learnt.tokens.len().saturating_sub(REMEMBERED_TOKENS);
+            learnt.tokens.drain(..surplus);
+            let all = self.keys.iter().map(|key| &key.value).chain(&learnt.tokens);
+            learnt.scrubber = Arc::new(Scrubber::new(all.map(ExposeSecret::expose_secret))?);
+        }
+        Ok(())
+    }
+
+    /// A server has refused this access token before its time.
+    pub(crate) fn reject(&self, token: SecretString) {
+        let rejected = &mut self.learnt().rejected;
+        if rejected.last().is_none_or(|(_, time)| time.elapsed() > REJECTION_PAUSE) {
+            rejected.drain(..rejected.len().saturating_sub(REMEMBERED_TOKENS));
+            rejected.push((token, Instant::now()));
+        }
+    }
+
+    pub(super) fn was_rejected(&self, token: &str) -> bool {
+        self.learnt().rejected.iter().any(|(rejected, _)| rejected.expose_secret() == token)
     }
 
     pub(super) fn placeholder(&self, name: &str) -> Option<&str> {
@@ -70,13 +112,16 @@ impl Keyring {
     }
 
     /// Returns whether the placeholder was there.
-    pub(crate) fn swap_in_headers(&self, name: &str, headers: &mut HeaderMap) -> bool {
+    pub(crate) fn swap_in_headers(&self, name: &str, real: &SecretString, headers: &mut HeaderMap) -> bool {
         let Some(key) = self.key(name) else { return false };
         let mut was_there = false;
         for (name, value) in headers {
             if !NEVER_SWAPPED.iter().any(|start| name.as_str().starts_with(start))
-                && let Some(Ok(mut swapped)) =
-                    value.to_str().ok().and_then(|text| key.swap_in_header(text)).map(HeaderValue::try_from)
+                && let Some(Ok(mut swapped)) = value
+                    .to_str()
+                    .ok()
+                    .and_then(|text| key.swap_in_header(text, real))
+                    .map(HeaderValue::try_from)
             {
                 swapped.set_sensitive(true);
                 (*value, was_there) = (swapped, true);
@@ -86,13 +131,17 @@ impl Keyring {
     }
 
     /// Returns whether the placeholder was there.
-    pub(crate) fn swap_in_url(&self, name: &str, url: &mut String) -> bool {
+    pub(crate) fn swap_in_url(&self, name: &str, real: &SecretString, url: &mut String) -> bool {
         let Some(key) = self.key(name).filter(|key| url.contains(&key.placeholder)) else { return false };
         *url = url.replace(
             &key.placeholder,
-            &utf8_percent_encode(key.value.expose_secret(), ESCAPED_IN_URL).to_string(),
+            &utf8_percent_encode(real.expose_secret(), ESCAPED_IN_URL).to_string(),
         );
         true
+    }
+
+    fn learnt(&self) -> MutexGuard<'_, Learnt> {
+        self.learnt.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn key(&self, name: &str) -> Option<&Key> {
@@ -101,10 +150,9 @@ impl Keyring {
 }
 
 impl Key {
-    fn swap_in_header(&self, value: &str) -> Option<String> {
+    fn swap_in_header(&self, value: &str, real: &SecretString) -> Option<String> {
         let swap = |text: &str| {
-            text.contains(&self.placeholder)
-                .then(|| text.replace(&self.placeholder, self.value.expose_secret()))
+            text.contains(&self.placeholder).then(|| text.replace(&self.placeholder, real.expose_secret()))
         };
         swap(value).or_else(|| {
             let (scheme, login) =

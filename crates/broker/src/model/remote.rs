@@ -21,7 +21,7 @@ use super::keys::Keys;
 use super::settings::Target;
 use super::{Progress, Transcript};
 use crate::gate::{Estimate, Purpose, Ticket};
-use crate::policy::place::{Access, Act, Origin, UrlPath};
+use crate::policy::place::Access;
 use crate::upstream::{Body, whole_body};
 use crate::{Gate, OverBudget};
 
@@ -63,11 +63,7 @@ impl Remote {
             .url(&target)
             .parse()
             .with_context(|| format!("{:?} cannot be part of a URL", target.model))?;
-        let place = Origin::of(&url).and_then(|origin| Ok((origin, UrlPath::parse(url.path())?)));
-        let (origin, path) = place
-            .map_err(anyhow::Error::msg)
-            .with_context(|| format!("{} has no usable URL", target.name))?;
-        let access = Access { method: "POST".into(), origin, path, act: Act::Write };
+        let access = Access::post(&url).with_context(|| format!("{} has no usable URL", target.name))?;
         Ok(Self { target, url, access, keys, encoder, has_replied: false })
     }
 
@@ -124,8 +120,9 @@ impl Remote {
 
     fn ticket(&self, gate: &Gate, estimate: &Estimate) -> Result<Ticket> {
         let purpose = Purpose { model: Some(estimate), ..Purpose::default() };
-        let issued =
-            gate.admit_model(self.access.clone()).and_then(|admitted| gate.issue(&admitted, purpose));
+        let issued = gate
+            .admit_own(self.access.clone(), "the session's model")
+            .and_then(|admitted| gate.issue(&admitted, purpose));
         issued.map_err(|denial| match denial.is_over_budget {
             true => OverBudget(denial.reason).into(),
             false => anyhow!(denial.reason).context(format!("could not ask {}", self.target.name)),

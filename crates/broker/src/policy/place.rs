@@ -223,6 +223,12 @@ pub(crate) struct Access {
 }
 
 impl Access {
+    pub(crate) fn post(url: &http::Uri) -> anyhow::Result<Self> {
+        let place = Origin::of(url).and_then(|origin| Ok((origin, UrlPath::parse(url.path())?)));
+        let (origin, path) = place.map_err(anyhow::Error::msg)?;
+        Ok(Self { method: "POST".into(), origin, path, act: Act::Write })
+    }
+
     pub(crate) fn url(&self) -> String {
         format!("{}{}", self.origin, if self.origin.scheme == Scheme::Tcp { "" } else { &self.path.raw })
     }

@@ -17,6 +17,8 @@ pub struct SecretSettings {
     pub preset: Option<Preset>,
     /// The first source that works counts.
     pub value: Option<Sources>,
+    /// With this the value is a refresh token, and requests get the access token that it yields.
+    pub oauth: Option<OAuth>,
     /// The variable that holds the placeholder inside.
     pub env: Option<Variable>,
     pub allow: Option<Vec<Rule>>,
@@ -31,6 +33,15 @@ pub struct SecretSettings {
     pub default_headers: Option<Headers>,
     /// The sandbox's own are dropped, so only a default can set them.
     pub protected_headers: Option<Vec<String>>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct OAuth {
+    pub(crate) token_url: String,
+    pub(crate) client_id: String,
+    pub(crate) client_secret: Option<Sources>,
+    pub(crate) scope: Option<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -60,6 +71,7 @@ impl SecretSettings {
         Self {
             preset: self.preset.or(other.preset),
             value: self.value.or(other.value),
+            oauth: self.oauth.or(other.oauth),
             env: self.env.or(other.env),
             allow: self.allow.or(other.allow),
             push: self.push.or(other.push),

@@ -9,6 +9,7 @@ use http::request::Parts;
 use http::{HeaderMap, Request, Response, StatusCode, header};
 use http_body_util::BodyExt;
 use hyper::body::{Body as _, Incoming};
+use secrecy::SecretString;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::body::{self, Watcher};
@@ -62,7 +63,8 @@ pub(super) async fn forward(
         most(|secret| secret.max_response_size, admitted.policy.max_response_size, DEFAULT_RESPONSE_BYTES);
     check_size("request", body.size_hint().lower(), most_sent).map_err(|error| deny(error.into()))?;
 
-    let secrets = prepare(gate, &admitted, &governing, &mut head).map_err(|error| deny(error.into()))?;
+    let used = prepare(gate, &admitted, &governing, &mut head).await.map_err(|error| deny(error.into()))?;
+    let secrets = used.iter().map(|(name, _)| name.clone()).collect();
     let mut purpose = Purpose { secrets, ..Purpose::default() };
     if push::is_push(&admitted.access, &head.headers) {
         let (updates, whole) = push::read(&head.headers, body).await.map_err(|error| deny(error.into()))?;
@@ -85,7 +87,7 @@ pub(super) async fn forward(
     }
     purpose.model = model.as_ref().map(|(_, estimate)| estimate);
 
-    let scrubber = gate.keyring().scrubber.clone();
+    let scrubber = gate.keyring().scrubber();
     let looks_inside = !scrubber.is_empty() || model.is_some();
     if looks_inside {
         head::ask_for_readable(&mut head.headers);
@@ -95,6 +97,9 @@ pub(super) async fn forward(
     let mut response =
         ticket.send(Request::from_parts(head, body)).await.map_err(|error| failed(&mut ticket, &error))?;
 
+    if response.status() == StatusCode::UNAUTHORIZED {
+        used.into_iter().filter_map(|(_, token)| token).for_each(|token| gate.keyring().reject(token));
+    }
     let switched =
         (response.status() == StatusCode::SWITCHING_PROTOCOLS).then(|| hyper::upgrade::on(&mut response));
     let (mut answer, body) =
@@ -139,13 +144,14 @@ pub(super) fn governing(admitted: &Admitted) -> Vec<(&String, &SecretSettings)> 
     admitted.policy.secrets.iter().filter(allows).collect()
 }
 
-/// Makes the head that the server gets. Returns the names of the secrets that are now in it.
-fn prepare(
+/// Makes the head that the server gets. Returns the names of the secrets that are now in it, each with its
+/// OAuth access token if it has one.
+async fn prepare(
     gate: &Gate,
     admitted: &Admitted,
     governing: &[(&String, &SecretSettings)],
     head: &mut Parts,
-) -> Result<Vec<String>> {
+) -> Result<Vec<(String, Option<SecretString>)>> {
     head::keep_end_to_end(&mut head.headers);
     let mut target = head.uri.path_and_query().map_or("/", |target| target.as_str()).to_owned();
     let mut used = Vec::new();
@@ -157,9 +163,10 @@ fn prepare(
         for (name, value) in secret.default_headers.iter().flat_map(|headers| headers.iter()) {
             head.headers.entry(name).or_insert(value);
         }
-        let in_url = secret.in_url == Some(true) && gate.keyring().swap_in_url(name, &mut target);
-        if gate.keyring().swap_in_headers(name, &mut head.headers) || in_url {
-            used.push((*name).clone());
+        let Some(value) = gate.current_value(name, secret.oauth.as_ref()).await? else { continue };
+        let in_url = secret.in_url == Some(true) && gate.keyring().swap_in_url(name, &value, &mut target);
+        if gate.keyring().swap_in_headers(name, &value, &mut head.headers) || in_url {
+            used.push(((*name).clone(), secret.oauth.is_some().then_some(value)));
         }
     }
     let slash = if target.starts_with('/') { "" } else { "/" };
