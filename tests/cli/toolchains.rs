@@ -103,3 +103,27 @@ fn a_python_project_runs_in_its_virtual_environment() {
     rig.sh("python3 -m venv --without-pip .venv; echo 'value = 42' > $(echo .venv/lib/*/site-packages)/answer.py");
     rig.inside(". .venv/bin/activate; python -c 'import answer, multiprocessing; multiprocessing.Lock(); print(answer.value)'").printed("42\n");
 }
+
+#[test]
+fn of_the_nix_store_only_the_closure_goes_in() {
+    let Some(mut rig) = with_real("nix-store") else { return };
+    // The test makes a store of its own, in a root of its own.
+    let packages = r#"let make = name: script: derivation { inherit name; system = builtins.currentSystem; builder = "/bin/sh"; args = ["-c" "PATH=/usr/bin:/bin; ${script}"]; };
+        needed = make "needed" "echo from the closure > $out";
+        tool = make "tool" "mkdir -p $out/bin; printf '#!/bin/sh\ncat ${needed}' > $out/bin/tool; chmod +x $out/bin/tool";
+        profile = make "profile" "mkdir $out; ln -s ${tool}/bin $out/bin";
+        in [ profile (make "other-project" "echo hunter2 > $out") ]"#;
+    write(&rig.outside("packages.nix"), packages);
+    let script = "mkdir ../root; mount -t tmpfs none ../root; cd ../root; mkdir nix old
+        for part in /*; do if [ $part = /nix ]; then :; elif [ -L $part ]; then cp -P $part .; elif [ -d $part ]; then mkdir .$part; mount --rbind $part .$part; fi; done
+        PATH=$PATH:/usr/sbin pivot_root . old; cd $OLDPWD
+        nix-build ../packages.nix -o ~/profile --option sandbox false --option build-users-group '' --option substitute false > /dev/null
+        PATH=~/profile/bin:$PATH $STEADING exec sh -c 'tool; ls /nix/store | cut -d- -f2- | sort; touch /nix/store/*-needed 2> /dev/null || echo read-only'";
+    write(&rig.outside("script"), script);
+    rig.set("HOME", rig.home.clone());
+    rig.set("PATH", "/usr/bin:/bin");
+    assert_eq!(
+        rig.sh("unshare -rm bash -e ../script"),
+        "from the closure\nneeded\nprofile\ntool\nread-only\n"
+    );
+}

@@ -18,7 +18,7 @@ use crate::overlay::{NoOverlays, Overlays};
 use crate::spawn::{CommandLine, Process};
 use crate::toolchains::Toolchains;
 use crate::view::{Content, Part, View};
-use crate::{Access, GUEST_COMMAND, Mount, Spec, network, system};
+use crate::{Access, GUEST_COMMAND, Mount, Spec, network, package_store, system};
 
 const GUEST_INSIDE: &str = "/run/steading/guest";
 
@@ -194,6 +194,7 @@ fn view(spec: &Spec) -> Result<(View, PathBuf)> {
     let private = mounted.chain(&spec.hidden).map(AsRef::as_ref).collect();
     let cache_access = if spec.overlays { Access::CopyOnWrite } else { Access::ReadOnly };
     Toolchains { view: &mut view, account: &spec.account, home: home.clone(), private, cache_access }.add();
+    package_store::add(&mut view, spec)?;
     spec.mounts.iter().for_each(|mount| view.mount(mount.clone()));
     // Writing one of these inside a mount that the user named would change the user's own file.
     let mut files = std::mem::take(&mut view.files);

@@ -4,8 +4,10 @@
 mod assembly;
 mod bwrap;
 mod environment;
+mod libraries;
 mod network;
 mod overlay;
+mod package_store;
 pub mod secret_files;
 mod spawn;
 mod system;

@@ -5,7 +5,7 @@ use std::path::Path;
 use crate::view::{Content, View};
 use crate::{Access, Account};
 
-const PROGRAMS: &[&str] = &["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store", "/gnu/store"];
+const PROGRAMS: &[&str] = &["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64"];
 
 /// What programs need from `/etc`. The rest says who the user is and often holds credentials.
 const SETTINGS: &[&str] = &[

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use crate::view::{Content, View};
-use crate::{Access, Account, secret_files, tool_settings};
+use crate::{Access, Account, package_store, secret_files, tool_settings};
 
 /// A folder that a tool keeps in the user's home, unless a variable moves it.
 struct Location {
@@ -107,7 +107,7 @@ impl Toolchains<'_> {
     fn add_programs(&mut self, folder: &Path, seen: &mut HashSet<PathBuf>) {
         let Some(real) = self.view.resolve(folder).filter(|real| !self.is_private(real)) else { return };
         let is_system =
-            real.starts_with("/usr") && !real.starts_with("/usr/local") || real.starts_with("/nix");
+            real.starts_with("/usr") && !real.starts_with("/usr/local") || package_store::holds(&real);
         if is_system || !seen.insert(real.clone()) {
             return;
         }

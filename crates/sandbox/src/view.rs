@@ -72,6 +72,11 @@ impl View {
         Some(real)
     }
 
+    /// Every real path that has been looked up.
+    pub(crate) fn resolved(&self) -> impl Iterator<Item = &Path> {
+        self.resolved.values().map(PathBuf::as_path)
+    }
+
     /// Whether the host's own file at this real path is visible.
     pub(crate) fn shows(&self, path: &Path) -> bool {
         self.holder(path).is_some_and(|mount| mount.source == mount.target)
