@@ -15,7 +15,7 @@ const SAMPLE: f64 = 100.0;
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=build.rs");
-    let mut table = String::from("&[\n");
+    let (mut table, mut names) = (String::new(), String::new());
     for provider in PROVIDERS {
         let listed =
             Calculator::bundled().find_provider(Some(provider), None)?.ok_or("a provider is not listed")?;
@@ -31,14 +31,18 @@ fn main() -> Result<(), Box<dyn Error>> {
                 let middle = short_up_to.midpoint(long_from);
                 *if probe.rates(middle) == Some(usual) { &mut short_up_to } else { &mut long_from } = middle;
             }
-            let name = model.id();
+            let [provider, name] = [provider, model.id()].map(|name| {
+                names += name;
+                names.len() - name.len()..names.len()
+            });
             writeln!(
                 table,
                 "Listing {{ provider: {provider:?}, model: {name:?}, usual: {usual:?}, long_from: {long_from}, long: {long:?} }},"
             )?;
         }
     }
-    Ok(std::fs::write(std::path::Path::new(&std::env::var("OUT_DIR")?).join("prices.rs"), table + "]")?)
+    let table = format!("({names:?}, &[\n{table}])");
+    Ok(std::fs::write(std::path::Path::new(&std::env::var("OUT_DIR")?).join("prices.rs"), table)?)
 }
 
 struct Probe<'a> {

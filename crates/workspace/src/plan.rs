@@ -17,7 +17,7 @@ use crate::copy::{Originals, copy_entry, finish_folder};
 use crate::ignored::{self, Below};
 use crate::manifest::{Manifest, Source};
 use crate::project::{locate, relative_to};
-use crate::repository::{Queries, Repository};
+use crate::repository::{Listing, Repository};
 use crate::scan::{Contents, Scan};
 use crate::storage::{self, Survives};
 use crate::{Project, Storage, in_place};
@@ -79,7 +79,8 @@ impl Planning {
         let foreign: Vec<_> = options.foreign.iter().filter_map(|path| relative_to(&root, path)).collect();
         let (scanned, left_alone) = (root.clone(), foreign.clone());
         // A new thread can wait milliseconds for its turn, while a new program gets an idle core at once.
-        let begun = root.join(".git").exists().then(|| Queries::start(&root));
+        // Only one: a second would queue behind it, and keep this thread waiting.
+        let begun = root.join(".git").exists().then(|| Listing::start(&root));
         Self {
             root,
             options,

@@ -56,13 +56,12 @@ impl Directories {
     }
 }
 
-/// The running commands whose output [`Repository::read`] needs.
-pub(crate) struct Queries([Result<Running>; 2]);
+/// The command that lists a repository's tracked files, while it runs.
+pub(crate) struct Listing(Result<Running>);
 
-impl Queries {
+impl Listing {
     pub(crate) fn start(work_tree: &Path) -> Self {
-        let git = Git::at(work_tree);
-        Self([&["ls-files", "-z"], git_config::LISTING].map(|query| git.start(query)))
+        Self(Git::at(work_tree).start(&["ls-files", "-z"]))
     }
 }
 
@@ -71,13 +70,13 @@ impl Repository {
     pub(crate) fn read(
         root: &Path,
         folder: Option<&RelativePath>,
-        begun: Option<Queries>,
+        begun: Option<Listing>,
         tracked: &mut BTreeSet<RelativePath>,
     ) -> Result<Self> {
         let work_tree = locate(root, folder);
-        let Queries(started) = begun.unwrap_or_else(|| Queries::start(&work_tree));
-        let [files, config] = started.map(|running| running?.output());
-        let (files, config) = (files?, Config::parse(&config?));
+        let Listing(files) = begun.unwrap_or_else(|| Listing::start(&work_tree));
+        let config = Git::at(&work_tree).output(git_config::LISTING);
+        let (files, config) = (files?.output()?, Config::parse(&config?));
 
         let directories = Directories::of(&work_tree)?;
         let rules = [global_excludes(&config, &work_tree), Some(directories.common.join("info/exclude"))];

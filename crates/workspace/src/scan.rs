@@ -11,7 +11,7 @@ use sandbox::secret_files;
 use wire::path::RelativePath;
 use worktree::{Kind, Visitor};
 
-use crate::repository::{Queries, Repository};
+use crate::repository::{Listing, Repository};
 
 /// What a folder without git ignores, besides its `.gitignore`.
 const PLAIN_FOLDER_EXCLUDES: &str =
@@ -21,7 +21,7 @@ pub(crate) struct Scan<'a> {
     root: &'a Path,
     left_alone: &'a [RelativePath],
     /// For the repository at the root.
-    begun: Option<Queries>,
+    begun: Option<Listing>,
     pub(crate) found: Contents,
 }
 
@@ -43,7 +43,7 @@ impl<'a> Scan<'a> {
     pub(crate) fn run(
         root: &'a Path,
         left_alone: &'a [RelativePath],
-        begun: Option<Queries>,
+        begun: Option<Listing>,
     ) -> Result<Contents> {
         let mut excludes = PLAIN_FOLDER_EXCLUDES.to_owned();
         if root.join("Cargo.toml").exists() {

@@ -1,6 +1,7 @@
 //! What a request cost.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use serde::{Deserialize, Deserializer, de};
 use wire::conversation::Usage;
@@ -32,9 +33,10 @@ impl<'de> Deserialize<'de> for Dollars {
 /// Dollars per million tokens of input, cache reads, cache writes and output.
 type Rates = [f64; 4];
 
+/// Its names are places in one text: pointers would have to be relocated at every start.
 struct Listing {
-    provider: &'static str,
-    model: &'static str,
+    provider: Range<usize>,
+    model: Range<usize>,
     usual: Rates,
     /// From a prompt of this many tokens on, the whole request costs more.
     long_from: u64,
@@ -43,7 +45,7 @@ struct Listing {
 
 /// From the genai-prices database, by Pydantic, under the MIT licence.
 #[allow(clippy::approx_constant, reason = "a price can happen to look like one")]
-const LISTINGS: &[Listing] = include!(concat!(env!("OUT_DIR"), "/prices.rs"));
+const TABLE: (&str, &[Listing]) = include!(concat!(env!("OUT_DIR"), "/prices.rs"));
 
 /// Endings that name another release of the same model, at the same price.
 const RELEASE_WORDS: &[&str] = &["latest", "preview", "exp", "chat", "codex", "max", "v1:0"];
@@ -99,11 +101,14 @@ fn listed(provider: Option<&str>, model: &str, usage: &Usage) -> Option<f64> {
     // Bedrock puts the maker, and perhaps a region, before the name.
     let bare =
         ["anthropic.", "openai."].iter().find_map(|maker| Some(model.split_once(maker)?.1)).unwrap_or(&model);
-    let matching = LISTINGS
+    let (names, listings) = TABLE;
+    let name = |place: &Range<usize>| &names[place.clone()];
+    let matching = listings
         .iter()
-        .filter(|listing| is_release_of(&model, listing.model) || is_release_of(bare, listing.model));
-    let listing =
-        matching.rev().max_by_key(|listing| (Some(listing.provider) == provider, listing.model.len()))?;
+        .filter(|listing| [&model, bare].iter().any(|asked| is_release_of(asked, name(&listing.model))));
+    let listing = matching
+        .rev()
+        .max_by_key(|listing| (Some(name(&listing.provider)) == provider, listing.model.len()))?;
     Some(at_rates(usage, if usage.prompt() >= listing.long_from { listing.long } else { listing.usual }))
 }
 
