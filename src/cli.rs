@@ -39,6 +39,9 @@ pub enum Command {
     Ls(Ls),
     /// Remove a session's files; its log stays
     Rm(Rm),
+    /// Get, build and remove the images that sandboxes can run in
+    #[command(subcommand)]
+    Image(ImageCommand),
     /// Add a network rule, or answer the questions that wait
     Allow(Allow),
     /// Store the secrets that sandboxes may use without seeing them
@@ -87,6 +90,9 @@ pub struct SandboxFlags {
     /// The back end; `host` isolates nothing [default: bwrap]
     #[arg(long = "sandbox", value_name = "BACKEND", value_parser = backend())]
     pub backend: Option<Backend>,
+    /// Run in this image, not on your own system [default for VMs: dev]
+    #[arg(long, value_name = "NAME")]
+    pub image: Option<String>,
     /// Work on the real folder, not on a copy
     #[arg(long)]
     pub in_place: bool,
@@ -96,6 +102,12 @@ pub struct SandboxFlags {
     /// Let in a file or folder that would be withheld as a secret
     #[arg(long, value_name = "PATH")]
     pub include: Vec<PathBuf>,
+    #[command(flatten)]
+    pub grants: Grants,
+}
+
+#[derive(Debug, Default, Args)]
+pub struct Grants {
     /// Allow requests, as in "GET https://example.com/**"
     #[arg(long, value_name = "RULE")]
     pub allow: Vec<Rule>,
@@ -213,6 +225,58 @@ pub struct SetSecret {
     pub preset: Option<String>,
 }
 
+#[derive(Debug, Subcommand)]
+pub enum ImageCommand {
+    /// Get an image from an OCI registry
+    Pull {
+        /// [REGISTRY/]NAME[:TAG], which is also its name here
+        name: String,
+        /// Get this one instead, under that name
+        reference: Option<String>,
+    },
+    /// Take in a root file system's tar, or a `docker save` or OCI archive
+    Import {
+        name: String,
+        /// Perhaps compressed with gzip, zstd or xz; - is the input
+        #[arg(value_name = "TAR")]
+        archive: PathBuf,
+    },
+    /// Make an image from a base, packages and commands, in a sandbox
+    Build(Box<BuildImage>),
+    /// List the images
+    Ls,
+    /// Remove images
+    Rm {
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<String>,
+    },
+}
+
+#[derive(Debug, Args)]
+pub struct BuildImage {
+    /// `base` and `dev` come with recipes
+    pub name: String,
+    /// A recipe in TOML, with `base`, `packages`, `commands` and `env`
+    pub file: Option<PathBuf>,
+    /// The image to start from [default: a minimal Debian or Ubuntu]
+    #[arg(long, value_name = "IMAGE")]
+    pub base: Option<String>,
+    /// Install this with the base's apt, apk, dnf or pacman
+    #[arg(long = "package", value_name = "NAME", value_delimiter = ',')]
+    pub packages: Vec<String>,
+    /// Then run this with sh, as root
+    #[arg(long = "run", value_name = "COMMAND")]
+    pub commands: Vec<String>,
+    /// Build it again even if nothing in the recipe has changed
+    #[arg(long)]
+    pub fresh: bool,
+    /// Where to build; only a VM keeps the owners that a build gives to files [default: bwrap]
+    #[arg(long = "sandbox", value_name = "BACKEND", value_parser = backend())]
+    pub backend: Option<Backend>,
+    #[command(flatten)]
+    pub grants: Grants,
+}
+
 #[derive(Debug, Args)]
 pub struct Trust {
     /// Take the trust back
@@ -239,9 +303,12 @@ pub struct Rm {
 
 #[derive(Debug, Args)]
 pub struct Doctor {
-    /// Also save the work of sessions that crashed, and show what needs root
+    /// Also get what VMs need, save the work of sessions that crashed, and show what needs root
     #[arg(long)]
     pub fix: bool,
+    /// Check only for this back end
+    #[arg(long = "sandbox", value_name = "BACKEND", value_parser = backend())]
+    pub backend: Option<Backend>,
     /// Only print the AppArmor profile that this executable needs on Ubuntu
     #[arg(long, conflicts_with = "fix")]
     pub apparmor_profile: bool,

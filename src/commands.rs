@@ -5,6 +5,7 @@ pub mod apply;
 mod diff;
 mod doctor;
 mod exec;
+mod image;
 mod log;
 mod ls;
 mod receipt;
@@ -30,6 +31,7 @@ pub async fn run(Cli { command, json }: Cli) -> Result<u8> {
         Command::Trust(flags) => return trust::run(&Home::open()?, flags, json).await,
         Command::Allow(flags) => allow::run(&Home::open()?, flags, json).await?,
         Command::Secret(command) => secret::run(&Home::open()?, command, json).await?,
+        Command::Image(command) => image::run(&Home::open()?, command, json).await?,
         Command::Diff(flags) => diff::run(&Home::open()?, flags, json).await?,
         Command::Apply(flags) => apply::run(&Home::open()?, flags, json).await?,
         Command::Log(flags) => log::run(&Home::open()?, flags, json).await?,

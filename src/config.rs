@@ -14,15 +14,12 @@ use diagnostic::{Advise, nearest};
 use sandbox::Backend;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use wire::Confinement;
 use wire::conversation::{SearchEngine, Tools};
 
 use crate::mount::NamedMount;
 
-const DEFAULT_PROCESSES: u64 = 4096;
 const BRAVE_URL: &str = "https://api.search.brave.com/res/v1/web/search";
 const BRAVE_VARIABLES: [&str; 2] = ["BRAVE_API_KEY", "BRAVE_SEARCH_API_KEY"];
-const LEAST_MEMORY: u64 = 16 << 20;
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -33,6 +30,7 @@ pub struct Config {
     pub limits: Limits,
     pub tools: Tools,
     pub sandbox: Sandbox,
+    pub vm: Vm,
     pub workspace: Workspace,
     pub network: Network,
     pub secrets: BTreeMap<String, SecretSettings>,
@@ -97,6 +95,24 @@ pub struct Sandbox {
     pub mounts: Vec<NamedMount>,
     pub memory: Option<Size>,
     pub processes: Option<NonZeroU64>,
+    pub image: Option<String>,
+    pub cpus: Option<NonZeroU32>,
+    pub disk: Option<Size>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Vm {
+    pub firecracker: Option<PathBuf>,
+    pub qemu: Option<PathBuf>,
+    pub release: images::firecracker::Release,
+    pub snapshots: bool,
+}
+
+impl Default for Vm {
+    fn default() -> Self {
+        Self { firecracker: None, qemu: None, release: Default::default(), snapshots: true }
+    }
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -175,21 +191,6 @@ impl Config {
     /// Only by the config's word: a search lets text out of the sandbox without any question.
     pub fn search(&self) -> Option<&Search> {
         self.search.as_ref().filter(|_| self.tools.web_search)
-    }
-}
-
-impl Sandbox {
-    pub fn confinement(&self) -> Confinement {
-        let machine = || {
-            let info = rustix::system::sysinfo();
-            info.totalram * u64::from(info.mem_unit)
-        };
-        Confinement {
-            memory_bytes: self
-                .memory
-                .map_or_else(|| machine() / 4 * 3, |Size(bytes)| bytes.max(LEAST_MEMORY)),
-            processes: self.processes.map_or(DEFAULT_PROCESSES, Into::into),
-        }
     }
 }
 
@@ -287,9 +288,6 @@ mod tests {
     fn the_manual_s_example_is_valid() {
         let manual = include_str!("../docs/configuration.md");
         let example = manual.split("```toml\n").nth(1).and_then(|rest| rest.split("```").next()).unwrap();
-        assert_eq!(
-            parse::<Config>(example, Path::new("")).unwrap().sandbox.confinement().memory_bytes,
-            8 << 30
-        );
+        assert_eq!(parse::<Config>(example, Path::new("")).unwrap().sandbox.memory, Some(Size(8 << 30)));
     }
 }

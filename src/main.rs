@@ -10,6 +10,8 @@ mod home;
 mod mount;
 mod network;
 mod project_file;
+mod provisions;
+mod resources;
 mod screen;
 mod session;
 mod signals;

@@ -12,7 +12,7 @@ use store::Store;
 use tokio::sync::mpsc;
 use wire::checkpoint::Stamp;
 
-use crate::cli::SandboxFlags;
+use crate::cli::Grants;
 use crate::config::Config;
 use crate::home::Home;
 use crate::project_file::{ProjectFile, Standing};
@@ -53,7 +53,7 @@ impl Wiring {
         config: &Config,
         root: &Path,
         project: &ProjectFile,
-        flags: &SandboxFlags,
+        flags: &Grants,
         searches: bool,
     ) -> Result<Self> {
         let mut secrets = [&flags.secrets[..], &project.secrets].concat();

@@ -1,6 +1,6 @@
 //! A project's `steading.toml`. It grants nothing until `steading trust` has shown and recorded it.
 
-use std::num::NonZeroU64;
+use std::num::{NonZeroU32, NonZeroU64};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -14,7 +14,7 @@ use crate::mount::NamedMount;
 
 const MOST_BYTES: u64 = 64 << 10;
 
-/// Providers, the sources of secrets and fixed addresses are the user's alone, so they have no key here.
+/// Providers, `[vm]`, the sources of secrets and fixed addresses are the user's alone, so they have no key here.
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct ProjectFile {
@@ -31,6 +31,9 @@ pub struct Sandbox {
     pub mounts: Vec<NamedMount>,
     pub memory: Option<Size>,
     pub processes: Option<NonZeroU64>,
+    pub image: Option<String>,
+    pub cpus: Option<NonZeroU32>,
+    pub disk: Option<Size>,
 }
 
 #[derive(Debug, Clone, Default, Deserialize)]

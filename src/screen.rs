@@ -3,6 +3,7 @@
 
 mod live;
 pub mod outlet;
+pub mod table;
 pub mod text;
 pub mod transcript;
 

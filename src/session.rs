@@ -1,6 +1,7 @@
 //! A session on the host: its record in the log, its folder, and the lock that says who is using it.
 
 mod blueprint;
+mod errand;
 mod lookup;
 mod recovery;
 mod running;
@@ -11,10 +12,12 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use diagnostic::problem;
+use sandbox::Backend;
 use store::{Event, Store};
 use workspace::{Project, Storage};
 
 pub use self::blueprint::Blueprint;
+pub use self::errand::Errand;
 pub use self::lookup::{Lookup, current_project};
 pub use self::running::Running;
 use crate::home::Home;
@@ -91,6 +94,16 @@ impl<'a> Session<'a> {
         self.summary.work = event.work().unwrap_or(self.summary.work);
         self.screen.show(&self.store.append(&self.summary, event)?);
         Ok(())
+    }
+
+    fn begin(&mut self, backend: Backend, model: Option<&str>, in_place: bool) -> Result<()> {
+        self.record(Event::Started {
+            session: self.id().to_owned(),
+            project: self.summary.project.clone(),
+            sandbox: backend.name().to_owned(),
+            model: model.map(str::to_owned),
+            in_place,
+        })
     }
 
     pub fn note(&mut self, text: String) -> Result<()> {

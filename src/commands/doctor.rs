@@ -1,25 +1,29 @@
 //! `steading doctor`: each check does the real thing.
 
+mod machines;
+
 use std::time::Instant;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use diagnostic::{Advise, Report, problem};
-use sandbox::{Access, Backend, Mount, NoOverlays, Sandbox};
+use sandbox::{Access, Backend, Mount, NoOverlays, Spec};
 use serde_json::json;
 use store::{Filter, Work};
-use tokio::io::AsyncWriteExt;
-use wire::Open;
-use wire::frame::{self, Frame};
-use wire::process::{Command, Exit, Id};
+use wire::process::Exit;
 use workspace::{Storage, remove_tree};
 
+use self::machines::Machines;
 use crate::cli::Doctor;
 use crate::config::Config;
 use crate::ending::status;
 use crate::home::Home;
+use crate::provisions::{Equipment, Provisions};
+use crate::resources::Resources;
 use crate::screen::text::counted;
 use crate::screen::{self, GREEN, PLAIN, Page, RED, YELLOW};
 use crate::session::{Session, is_running};
+
+const COMPLAINT_BYTES: usize = 4096;
 
 /// Prints what is wrong, if anything is. It uses nothing but the shell.
 const PROBE: &str = r#"
@@ -34,7 +38,7 @@ struct Checks {
     has_failed: bool,
 }
 
-#[derive(PartialEq)]
+#[derive(Clone, Copy, PartialEq)]
 enum Need {
     Required,
     Optional,
@@ -69,13 +73,22 @@ pub async fn run(home: &Home, flags: Doctor, json: bool) -> Result<u8> {
         || started
             .as_ref()
             .is_err_and(|error| Report::of(error).hint.is_some_and(|hint| hint.contains("AppArmor")));
-    checks.report("sandbox", Need::Required, started)?;
-    overlays.map_or(Ok(()), |overlays| checks.report("overlays", Need::Optional, overlays))?;
+    let can_confine = checks.report("sandbox", Need::Required, started)?;
+    overlays.map_or(Ok(true), |overlays| checks.report("overlays", Need::Optional, overlays))?;
     let model = config
         .model(None, &home.settings)
         .map(|model| format!("{} (set up; no request was made)", model.name()));
     checks.report("model", if config.model.is_some() { Need::Required } else { Need::Optional }, model)?;
     checks.report("sessions", Need::Optional, sessions(home, flags.fix).await)?;
+
+    // A VMM is confined by bubblewrap too.
+    if can_confine && flags.backend.is_none_or(Backend::is_machine) {
+        let (provisions, chosen) =
+            (Provisions { home, config: &config }, flags.backend.unwrap_or(config.sandbox.backend));
+        Machines { provisions, chosen, is_only: flags.backend.is_some(), fix: flags.fix }
+            .check(&mut checks)
+            .await?;
+    }
 
     if flags.fix && needs_profile {
         let commands = "steading doctor --apparmor-profile | sudo tee /etc/apparmor.d/steading\n\
@@ -88,7 +101,8 @@ pub async fn run(home: &Home, flags: Doctor, json: bool) -> Result<u8> {
 }
 
 impl Checks {
-    fn report(&mut self, name: &str, need: Need, result: Result<String>) -> Result<()> {
+    /// Returns whether the check passed.
+    fn report(&mut self, name: &str, need: Need, result: Result<String>) -> Result<bool> {
         let (style, verdict) = match (&result, need) {
             (Ok(_), _) => (GREEN, "ok"),
             (Err(_), Need::Optional) => (YELLOW, "warn"),
@@ -105,7 +119,7 @@ impl Checks {
             }
             (Err(error), false) => screen::explain(page.labelled(style, &label, &Report::of(&error).what), &error),
         }
-        .show()
+        .show().map(|()| verdict == "ok")
     }
 }
 
@@ -126,45 +140,47 @@ fn overlay_remedy(home: &Home) -> String {
     )
 }
 
-/// Starts a sandbox as a session would, and has it look at itself.
 async fn probe(home: &Home, config: &Config, overlays: bool) -> Result<String> {
-    let began = Instant::now();
-    let folder = tempfile::Builder::new().prefix("doctor-").tempdir_in(home.session_folder(""))?.keep();
-    let probing = async {
-        let source = folder.join("probe");
-        fs_err::create_dir(&source)?;
-        let mut spec =
-            home.bare_sandbox(Backend::Bwrap, &Storage::new(folder.clone()), config.sandbox.confinement())?;
-        spec.mounts = vec![Mount::new(
-            &source,
-            "/probe",
-            if overlays { Access::CopyOnWrite } else { Access::Writable },
-        )];
-        spec.overlays = overlays;
-        let sandbox = spec.launch()?.connect().await?;
-        let complaints = tokio::time::timeout(wire::limits::ACK_TIMEOUT, output_of(&sandbox, PROBE)).await;
-        sandbox.stop().await;
-        let complaints = complaints.context("the sandbox stopped answering")??;
-        ensure!(complaints.is_empty(), "the sandbox is not as it should be: {complaints}");
-        ensure!(source.join("file").exists() != overlays, "a write in the sandbox went to the wrong place");
-        Ok(format!("{} ran a confined command in {} ms", version("bwrap")?, began.elapsed().as_millis()))
+    let (began, source) = (Instant::now(), tempfile::tempdir_in(&home.data)?);
+    let equipment =
+        Provisions { home, config }.equip(Backend::Bwrap, None, Resources::of(&config.sandbox)).await?;
+    let access = if overlays { Access::CopyOnWrite } else { Access::Writable };
+    let adjust = |spec: &mut Spec| {
+        (spec.mounts, spec.overlays) = (vec![Mount::new(source.path(), "/probe", access)], overlays)
     };
-    let probed = probing.await;
-    remove_tree(&folder).and(probed)
+    trial(home, equipment, PROBE, adjust).await?;
+    ensure!(
+        source.path().join("file").exists() != overlays,
+        "a write in the sandbox went to the wrong place"
+    );
+    Ok(format!("{} ran a confined command in {} ms", version("bwrap")?, began.elapsed().as_millis()))
 }
 
-async fn output_of(sandbox: &Sandbox, script: &str) -> Result<String> {
-    let arguments = ["/bin/sh", "-c", script].map(Into::into).into();
-    let mut stream = sandbox.open(&Open::Exec(Command { id: Id(0), arguments, terminal: None })).await?;
-    stream.shutdown().await?;
-    let mut output = String::new();
-    loop {
-        match frame::receive_frame(&mut stream).await?.context("the link closed")? {
-            Frame::Data(_, bytes) => output += &String::from_utf8_lossy(&bytes),
-            Frame::Message(Exit::Code(0)) => return Ok(output),
-            Frame::Message(exit) => bail!("the shell ended with {}: {output}", exit.status()),
-        }
-    }
+/// Starts a sandbox as a session would, and has it look at itself: `script` must print nothing.
+async fn trial(
+    home: &Home,
+    equipment: Equipment,
+    script: &str,
+    adjust: impl FnOnce(&mut Spec),
+) -> Result<()> {
+    let folder = tempfile::Builder::new().prefix("doctor-").tempdir_in(home.session_folder(""))?.keep();
+    let trying = async {
+        let mut spec = home.bare_sandbox(equipment, &Storage::new(folder.clone()))?;
+        adjust(&mut spec);
+        let (sandbox, mut said) = (spec.launch()?.connect().await?, Vec::new());
+        let hear = |_, bytes: &[u8]| {
+            said.extend(bytes.iter().take(COMPLAINT_BYTES - said.len()));
+            Ok(())
+        };
+        let running = sandbox.run(["/bin/sh", "-c", script].map(str::to_owned).into(), hear);
+        let exit = tokio::time::timeout(wire::limits::ACK_TIMEOUT, running).await;
+        sandbox.stop().await;
+        let is_well = exit.context("the sandbox stopped answering")?? == Exit::Code(0) && said.is_empty();
+        ensure!(is_well, "the sandbox is not as it should be: {}", String::from_utf8_lossy(&said));
+        Ok(())
+    };
+    let tried = trying.await;
+    remove_tree(&folder).and(tried)
 }
 
 async fn sessions(home: &Home, fix: bool) -> Result<String> {

@@ -4,7 +4,6 @@ use std::ffi::OsString;
 use std::io::{self, IsTerminal};
 
 use anyhow::{Context, Result};
-use futures_util::FutureExt;
 use sandbox::Sandbox;
 use store::Event;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
@@ -17,6 +16,7 @@ use crate::asking::Sharing;
 use crate::cli::Exec;
 use crate::ending::{Ending, status};
 use crate::home::Home;
+use crate::provisions::Provisions;
 use crate::screen::Live;
 use crate::screen::outlet::{Kind, Outlet};
 use crate::session::{Blueprint, Running, Session};
@@ -29,18 +29,23 @@ const ALSO_PASSED: &[i32] = &[libc::SIGQUIT, libc::SIGUSR1, libc::SIGUSR2, libc:
 const STOPS_BEFORE_FORCE: u32 = 3;
 
 pub async fn run(home: &Home, flags: Exec, json: bool) -> Result<u8> {
-    let blueprint = Blueprint::new(home, &home.config()?, &flags.sandbox, false)?;
+    let config = home.config()?;
+    let mut blueprint = Blueprint::new(home, &config, &flags.sandbox, false)?;
+    let equipment = blueprint.equip(Provisions { home, config: &config }).await?;
     let mut signals = Signals::catch(&[STOPPING, ALSO_PASSED].concat())?;
     let store = home.store()?;
     let arguments: Vec<_> = flags.command.iter().map(|word| word.to_string_lossy().into_owned()).collect();
     let session =
         Session::create(home, &store, &blueprint.project, &arguments.join(" "), Live::new(json, true))?;
-    let mut running = Running::start(session, blueprint, None, status::EXEC_FAILED).await?;
+    let started =
+        Running::start(session, (blueprint, equipment), None, &mut signals, status::EXEC_FAILED).await?;
+    let Some(mut running) = started else { return Ok(status::INTERRUPTED) };
 
     let work = async {
-        running.ready().await?;
-        if signals.stopping().now_or_never().is_some() {
-            return Ok(Ending::Interrupted);
+        tokio::select! {
+            biased;
+            () = signals.stopping() => return Ok(Ending::Interrupted),
+            ready = running.ready() => ready?,
         }
         running.session.record(Event::Command { arguments })?;
         let Running { sandbox, asker, session, .. } = &mut running;

@@ -1,19 +1,15 @@
 //! `steading ls`
 
-use std::io::{self, IsTerminal};
 use std::path::Path;
 
 use anyhow::Result;
-use jiff::Timestamp;
 use store::{Filter, Outcome, Session, Work};
-use unicode_width::UnicodeWidthStr;
 
 use crate::cli::Ls;
 use crate::home::Home;
-use crate::screen::text::{counted, dollars, fitted};
-use crate::screen::{BOLD, DIM, PLAIN, Page};
+use crate::screen::text::{age, counted, dollars, fitted};
+use crate::screen::{DIM, PLAIN, Page, table};
 use crate::session::is_running;
-use crate::terminal;
 
 const RECENT: usize = 20;
 const PROJECT_COLUMNS: usize = 20;
@@ -40,26 +36,7 @@ pub fn run(home: &Home, flags: Ls, json: bool) -> Result<()> {
             .show();
     }
 
-    let rows: Vec<_> = [HEADINGS.map(str::to_owned)]
-        .into_iter()
-        .chain(listed.iter().map(|session| row(home, session)))
-        .collect();
-    let widths: [usize; 6] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].width()).max().unwrap_or(0));
-    let columns = if io::stdout().is_terminal() {
-        terminal::size(io::stdout()).columns.into()
-    } else {
-        usize::from(u16::MAX)
-    };
-    for (number, row) in rows.iter().enumerate() {
-        let cells: String = row
-            .iter()
-            .zip(widths)
-            .map(|(cell, width)| format!("{cell}{}", " ".repeat(width + 2 - cell.width())))
-            .collect();
-        page.line(if number == 0 { BOLD } else { PLAIN }, &fitted(&format!("{cells}{}", row[6]), columns));
-    }
-    page.show()?;
+    table::show(HEADINGS, listed.iter().map(|session| row(home, session)))?;
     match sessions.len() - listed.len() {
         0 => Ok(()),
         older => Page::progress()
@@ -98,13 +75,4 @@ pub fn state(home: &Home, session: &Session) -> &'static str {
         Some(Outcome::NeedsPerson) => "question",
         Some(Outcome::Interrupted) => "interrupted",
     }
-}
-
-fn age(started: Timestamp) -> String {
-    let seconds = Timestamp::now().duration_since(started).as_secs().max(0);
-    let (size, unit) = [(86_400, 'd'), (3600, 'h'), (60, 'm')]
-        .into_iter()
-        .find(|(size, _)| seconds >= *size)
-        .unwrap_or((1, 's'));
-    format!("{}{unit}", seconds / size)
 }

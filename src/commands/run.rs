@@ -12,6 +12,7 @@ use crate::conversation::Conversation;
 use crate::ending::{Ending, bad_usage, status};
 use crate::home::Home;
 use crate::network::SEARCH_SECRET;
+use crate::provisions::Provisions;
 use crate::screen::Live;
 use crate::session::{Blueprint, Running, Session};
 use crate::signals::{STOPPING, Signals};
@@ -29,11 +30,15 @@ pub async fn run(home: &Home, flags: Run, json: bool) -> Result<u8> {
     (limits.steps, limits.minutes) =
         (flags.max_steps.unwrap_or(limits.steps), flags.max_minutes.unwrap_or(limits.minutes));
 
+    let equipment = blueprint.equip(Provisions { home, config: &config }).await?;
     let mut signals = Signals::catch(STOPPING)?;
     let store = home.store()?;
     let instructions = blueprint.project.instructions();
     let session = Session::create(home, &store, &blueprint.project, &text, Live::new(json, false))?;
-    let mut running = Running::start(session, blueprint, Some(model.name()), status::FAILED).await?;
+    let started =
+        Running::start(session, (blueprint, equipment), Some(model.name()), &mut signals, status::FAILED)
+            .await?;
+    let Some(mut running) = started else { return Ok(status::INTERRUPTED) };
     let work = async {
         model.warm_up(&running.asker.gate);
         let task = brief(&running, &config, text, instructions, flags.sandbox.in_place)?;
@@ -68,6 +73,7 @@ fn brief(
         output: spec.output_inside().display().to_string(),
         date: jiff::ZonedDateTime::now().date().to_string(),
         isolated: spec.backend.isolates(),
+        has_image: spec.image.is_some(),
         in_place,
         is_repository: running.is_repository,
         has_network: !spec.network.is_sealed,

@@ -137,6 +137,7 @@ impl Live {
             }
             // The asker shows it, when there is room.
             Event::Permission { .. } => false,
+            Event::MachineLog { .. } => false,
             _ if self.is_quiet => false,
             // The person typed these, and the next is followed by a full report.
             Event::Message { .. } | Event::Answer { .. } | Event::Applied { .. } => false,

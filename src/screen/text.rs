@@ -70,6 +70,19 @@ pub fn some_of(items: &[impl AsRef<str>]) -> String {
     if items.len() > SHOWN { format!("{shown} and {} more", items.len() - SHOWN) } else { shown }
 }
 
+pub fn age(started: jiff::Timestamp) -> String {
+    let seconds = jiff::Timestamp::now().duration_since(started).as_secs().max(0);
+    let (size, unit) = [(86_400, 'd'), (3600, 'h'), (60, 'm')]
+        .into_iter()
+        .find(|(size, _)| seconds >= *size)
+        .unwrap_or((1, 's'));
+    format!("{}{unit}", seconds / size)
+}
+
+pub fn megabytes(bytes: u64) -> String {
+    format!("{} MB", bytes.div_ceil(1_000_000))
+}
+
 pub fn dollars(amount: f64) -> String {
     if amount > 0.0 && amount < 1.0 { format!("${amount:.4}") } else { format!("${amount:.2}") }
 }

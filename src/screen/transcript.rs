@@ -64,6 +64,7 @@ impl Transcript {
             Event::Notice { text, warning: true } => page.warning(text),
             Event::Notice { text, warning: false } => page.labelled(CYAN.bold(), "note:", text),
             Event::Preamble(_) => page,
+            Event::MachineLog { source, text } => page.labelled(DIM, &format!("{source}:"), text),
             Event::Message { text } | Event::Answer { text } => page.labelled(BOLD, ">", text),
             Event::Reply { reply, .. } => {
                 reply.blocks.iter().fold(page, |page, block| match &block.content {

@@ -1,27 +1,34 @@
 //! A sandbox before anything of it exists.
 
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, bail, ensure};
 use diagnostic::problem;
-use sandbox::{Backend, Mount, Spec};
-use wire::Confinement;
+use sandbox::vm::Vm;
+use sandbox::{Access, Backend, Mount, Spec};
 use workspace::{Options, Planning, Project, Storage};
 
 use super::current_project;
 use crate::cli::SandboxFlags;
-use crate::config::{self, Config};
+use crate::config::Config;
 use crate::ending::bad_usage;
 use crate::home::Home;
 use crate::network::Wiring;
 use crate::project_file::{ProjectFile, Standing};
+use crate::provisions::{Equipment, Provisions};
+use crate::resources::Resources;
+
+/// After this long, the project may no longer be as it was scanned.
+const SCAN_LIFETIME: Duration = Duration::from_secs(1);
 
 /// What the flags and the config ask of a sandbox, checked before anything is made.
 pub struct Blueprint {
     pub project: Project,
     pub(super) planning: Planning,
     pub(super) mounts: Vec<Mount>,
-    pub(super) limits: Confinement,
+    image: Option<String>,
+    resources: Resources,
     pub wiring: Wiring,
     /// Why the project's own file has no effect.
     pub(super) distrust: Option<String>,
@@ -54,12 +61,9 @@ impl Blueprint {
         let configured = configured.chain(own.sandbox.mounts.iter().map(|mount| mount.resolve(root, root)));
         let mounts = configured.chain(flags.mounts.iter().map(|mount| mount.resolve(here, root)));
         let mounts: Vec<Mount> = mounts.collect::<Result<_>>().map_err(bad_usage)?;
-        if let Some(moved) = mounts.iter().find(|mount| !backend.isolates() && mount.source != mount.target) {
-            return Err(bad_usage(anyhow!(
-                "the host back end cannot show anything at {}",
-                moved.target.display()
-            )));
-        }
+        let image = flags.image.clone().or(own.sandbox.image.clone()).or(config.sandbox.image.clone());
+        let image = image.filter(|_| backend.isolates());
+        check_support(backend, flags, &mounts).map_err(bad_usage)?;
 
         let in_project = |path: &PathBuf| {
             let real = here
@@ -78,21 +82,59 @@ impl Blueprint {
         );
         let targets = mounts.iter().filter(|_| backend.isolates()).map(|mount| mount.target.clone());
         let foreign = targets.chain(home.own_folders()).chain([home.of_user()]).collect();
-        let planning =
-            Planning::start(&project, Options { backend, in_place: flags.in_place, include, foreign });
-        let (memory, processes) = (
-            own.sandbox.memory.or(config.sandbox.memory),
-            own.sandbox.processes.or(config.sandbox.processes),
+        let planning = Planning::start(
+            &project,
+            Options { backend, image: None, in_place: flags.in_place, include, foreign },
         );
-        let limits = config::Sandbox { memory, processes, ..Default::default() }.confinement();
-        let wiring = Wiring::new(home, config, root, &own, flags, searches).map_err(bad_usage)?;
-        Ok(Self { project, planning, mounts, limits, wiring, distrust })
+        let resources = Resources::of(&config.sandbox).overridden_by(&own.sandbox);
+        let wiring = Wiring::new(home, config, root, &own, &flags.grants, searches).map_err(bad_usage)?;
+        Ok(Self { project, planning, mounts, image, resources, wiring, distrust })
+    }
+
+    /// On a first use this can take minutes, so every other input should have been checked.
+    pub async fn equip(&mut self, provisions: Provisions<'_>) -> Result<Equipment> {
+        let (began, options) = (Instant::now(), &mut self.planning.options);
+        let equipment = provisions.equip(options.backend, self.image.as_deref(), self.resources).await?;
+        options.image = equipment.image.as_ref().map(|image| image.id.clone());
+        if began.elapsed() > SCAN_LIFETIME {
+            self.planning = Planning::start(&self.project, options.clone());
+        }
+        Ok(equipment)
+    }
+}
+
+fn check_support(backend: Backend, flags: &SandboxFlags, mounts: &[Mount]) -> Result<()> {
+    if !backend.isolates() {
+        ensure!(flags.image.is_none(), "the host back end cannot run in an image");
+        if let Some(moved) = mounts.iter().find(|mount| mount.source != mount.target) {
+            bail!("the host back end cannot show anything at {}", moved.target.display());
+        }
+    }
+    let writable = mounts
+        .iter()
+        .find(|mount| mount.access == Access::Writable)
+        .map(|mount| mount.source.display().to_string());
+    match flags
+        .in_place
+        .then(|| "the project in place".to_owned())
+        .or(writable)
+        .filter(|_| backend.is_machine())
+    {
+        Some(what) => Err(problem(
+            format!("a VM shares no folder with the host, so it cannot write to {what}"),
+            "`steading apply` brings its changes back, and files in /output are kept; or use `--sandbox bwrap`",
+        )),
+        None => Ok(()),
     }
 }
 
 impl Home {
     /// A sandbox with nothing of a project in it yet.
-    pub fn bare_sandbox(&self, backend: Backend, storage: &Storage, limits: Confinement) -> Result<Spec> {
+    pub fn bare_sandbox(
+        &self,
+        Equipment { backend, limits, image, vm }: Equipment,
+        storage: &Storage,
+    ) -> Result<Spec> {
         Ok(Spec {
             backend,
             account: self.account.clone(),
@@ -105,6 +147,8 @@ impl Home {
             limits,
             overlays: false,
             network: sandbox::Network::default(),
+            image,
+            vm: vm.map(|vm| Vm { disk: storage.disk(), ..vm }),
         })
     }
 }

@@ -1,13 +1,14 @@
 //! Getting a session's work out of its sandbox: at its end, or after a crash.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use sandbox::{Sandbox, Spec};
-use store::{Event, Outcome, Work};
-use workspace::{Checkpoint, Manifest, remove_tree};
+use store::{Event, Filter, Outcome, Work};
+use workspace::{Checkpoint, Manifest, Storage, remove_tree};
 
-use super::Session;
-use crate::config;
+use super::{Session, is_running};
 use crate::ending::status;
+use crate::provisions::Provisions;
+use crate::resources::Resources;
 use crate::screen::text::some_of;
 
 /// Ignored things that every build or test run leaves behind. Nobody needs to hear that they are gone.
@@ -31,6 +32,20 @@ impl Session<'_> {
             Err(_) => self.checkpoint_afresh(&manifest).await?,
         };
         self.keep(checkpoint)
+    }
+
+    /// Clears away the sessions that were killed before anything ran in them. Another may be doing the same.
+    pub(super) async fn settle_stillborn(&self) -> Result<()> {
+        for other in self.store.sessions(&Filter { work: Some(Work::Unknown), ..Filter::default() })? {
+            let has_run = Storage::new(self.home.session_folder(&other.id)).has_manifest();
+            if !has_run
+                && !is_running(self.home, &other)
+                && let Ok(mut other) = Session::claim(self.home, self.store, &other.id)
+            {
+                let _ = other.settle().await;
+            }
+        }
+        Ok(())
     }
 
     /// Does for a session that crashed, or could not save its work, what its own end should have done.
@@ -61,7 +76,12 @@ impl Session<'_> {
         Ok(())
     }
 
-    async fn checkpoint(&mut self, sandbox: Sandbox, spec: &Spec, manifest: &Manifest) -> Result<Checkpoint> {
+    async fn checkpoint(
+        &mut self,
+        mut sandbox: Sandbox,
+        spec: &Spec,
+        manifest: &Manifest,
+    ) -> Result<Checkpoint> {
         let taking = async {
             sandbox.quiesce().await?;
             self.storage.take_checkpoint(manifest, &sandbox, spec.output_inside().to_owned()).await
@@ -85,11 +105,14 @@ impl Session<'_> {
     async fn checkpoint_afresh(&mut self, manifest: &Manifest) -> Result<Checkpoint> {
         // The old one's home could hold symlinks where the new one's mounts go.
         remove_tree(&self.storage.sandbox())?;
-        let mut spec = self.home.bare_sandbox(
-            manifest.backend,
-            &self.storage,
-            config::Sandbox::default().confinement(),
-        )?;
+        let provisions = Provisions { home: self.home, config: &self.home.config().unwrap_or_default() };
+        let image = manifest.image.as_ref().map(|id| provisions.shelf().open(id)).transpose()?;
+        let equipment =
+            Box::pin(provisions.equip_with(manifest.backend, image, Resources::default())).await?;
+        let mut spec = self.home.bare_sandbox(equipment, &self.storage)?;
+        // A blank one would make every file look deleted.
+        ensure!(spec.vm.as_ref().is_none_or(|vm| vm.disk.exists()), "the VM's disk is gone");
+        spec.overlays = spec.image.is_some();
         spec.mounts =
             manifest.essential_mounts.iter().filter(|mount| mount.source.exists()).cloned().collect();
         let sandbox = spec.launch()?.connect().await?;

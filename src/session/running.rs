@@ -8,11 +8,13 @@ use diagnostic::Report;
 use sandbox::{Launched, NoOverlays, Sandbox, Spec};
 use store::Event;
 use tokio::task::JoinHandle;
-use workspace::{Filled, Manifest, Options, Plan};
+use workspace::{Filled, Manifest, Options, Parcel, Plan};
 
 use super::{Blueprint, Session};
 use crate::asking::Asker;
 use crate::ending::Ending;
+use crate::network::Wiring;
+use crate::provisions::Equipment;
 use crate::screen::text::some_of;
 use crate::screen::{self, DIM};
 use crate::signals::Signals;
@@ -32,41 +34,57 @@ pub struct Running<'a> {
 }
 
 impl<'a> Running<'a> {
-    /// Returns once the guest answers. The workspace may still be filling. `failed` is the status with
-    /// which a failure is recorded.
+    /// Returns once the guest answers, or with `None` if the user stopped it first. The workspace may still
+    /// be filling. `failed` is the status with which a failure is recorded.
     pub async fn start(
         mut session: Session<'a>,
-        blueprint: Blueprint,
+        (blueprint, equipment): (Blueprint, Equipment),
         model: Option<&str>,
+        signals: &mut Signals,
         failed: u8,
-    ) -> Result<Self> {
-        let (launched, spec, plan, proxy, asker) = match launch(&mut session, blueprint, model) {
+    ) -> Result<Option<Self>> {
+        let named = blueprint.mounts.clone();
+        let (launched, spec, plan, proxy, asker) = match launch(&mut session, blueprint, equipment, model) {
             Ok(launched) => launched,
-            Err(error) => return Err(abandon(session, error, failed)),
+            Err(error) => return abandon(session, Ending::Failed(error, failed)),
         };
         let is_repository = plan.is_repository();
-        let filling = tokio::task::spawn_blocking(move || plan.fill().context("could not copy the project"));
-        match launched.connect().await {
-            Ok(mut sandbox) => {
-                sandbox
-                    .connections
-                    .take()
-                    .map(|(relayed, direct)| tokio::spawn(proxy.serve(relayed, direct)));
-                Ok(Self {
-                    session,
-                    sandbox,
-                    spec,
-                    is_repository,
-                    asker,
-                    filling: Some(filling),
-                    manifest: None,
-                })
-            }
-            Err(error) => {
+        let mut filling =
+            tokio::task::spawn_blocking(move || plan.fill().context("could not copy the project"));
+        let connected = tokio::select! {
+            biased;
+            connected = launched.connect() => connected.map_err(|error| Ending::Failed(error, failed)),
+            // Any other start is over before anyone could tell.
+            () = signals.stopping(), if spec.vm.is_some() => Err(Ending::Interrupted),
+        };
+        let mut sandbox = match connected {
+            Ok(sandbox) => sandbox,
+            Err(ending) => {
                 let _ = filling.await;
-                Err(abandon(session, error, failed))
+                return abandon(session, ending);
             }
+        };
+        sandbox.connections.take().map(|(relayed, direct)| tokio::spawn(proxy.serve(relayed, direct)));
+        if spec.vm.is_some() {
+            let (storage, link, hidden) =
+                (session.storage.clone(), sandbox.link.clone(), spec.hidden.clone());
+            filling = tokio::spawn(async move {
+                let mut filled = filling.await??;
+                let named = named.iter().map(|mount| Parcel::of(mount, hidden.clone()));
+                let parcels = filled.parcels.drain(..).chain(named).collect();
+                let delivered = storage.deliver(&link, parcels, &mut filled.manifest).await;
+                delivered.context("could not copy the project into the VM").map(|()| filled)
+            });
         }
+        Ok(Some(Self {
+            session,
+            sandbox,
+            spec,
+            is_repository,
+            asker,
+            filling: Some(filling),
+            manifest: None,
+        }))
     }
 
     /// Waits for the workspace. Nothing may run in the sandbox before.
@@ -74,7 +92,7 @@ impl<'a> Running<'a> {
         let Some(filling) = &mut self.filling else { return Ok(()) };
         let filled = filling.await;
         self.filling = None;
-        let Filled { manifest, withheld, tracked_secrets, warnings } = filled??;
+        let Filled { manifest, withheld, tracked_secrets, warnings, to_install, .. } = filled??;
         self.manifest = Some(manifest);
         if !withheld.is_empty() {
             self.session.note(format!(
@@ -88,6 +106,11 @@ impl<'a> Running<'a> {
                 some_of(&tracked_secrets)
             ))?;
         }
+        if !to_install.is_empty() {
+            let list = to_install[..to_install.len().min(MOST_WARNINGS)].join("\n");
+            self.session
+                .note(format!("the image has its own toolchains, so these need installing again:\n{list}"))?;
+        }
         std::mem::take(&mut self.sandbox.warnings)
             .into_iter()
             .chain(warnings)
@@ -97,7 +120,7 @@ impl<'a> Running<'a> {
 
     /// Adds what the guest said to an error that came from its death.
     pub async fn lost_guest(&mut self, error: impl Into<anyhow::Error>) -> anyhow::Error {
-        let error = self.sandbox.last_words().await.map_or(error.into(), anyhow::Error::msg);
+        let error = self.sandbox.explain(error.into()).await;
         let hint = "what it had written is kept: `steading diff` shows it. If this happens again, run `steading doctor`";
         error.context("the sandbox died, or stopped making sense").context(diagnostic::Hint(hint.into()))
     }
@@ -105,11 +128,15 @@ impl<'a> Running<'a> {
     /// Saves the work, stops the sandbox and records the end, however the session went.
     pub async fn finish(mut self, mut ending: Ending, signals: &mut Signals, failed: u8) -> Result<u8> {
         if let Some(filling) = self.filling.take() {
-            // Nothing has run, so there is nothing to save.
+            // Nothing has run, so there is nothing to save, and no point in finishing a delivery.
+            if self.spec.vm.is_some() {
+                self.sandbox.kill().await;
+            }
             let _ = filling.await;
         }
         let Self { mut session, sandbox, spec, manifest, mut asker, .. } = self;
         let _ = session.screen.fresh_line().show();
+        let logs = sandbox.logs();
         let saved = tokio::select! {
             saved = session.save_work(sandbox, &spec, manifest) => saved,
             () = signals.stopping_again(SAME_SIGNAL) => Err(anyhow!("interrupted again")),
@@ -125,6 +152,13 @@ impl<'a> Running<'a> {
             }
         }
 
+        for (source, mut text) in logs.texts() {
+            asker.gate.scrub(&mut text);
+            let _ = session.record(Event::MachineLog { source: source.into(), text });
+        }
+        if spec.image.is_some() {
+            let _ = session.settle_stillborn().await;
+        }
         asker.gate.finish_refreshing().await;
         let recorded = asker.finish(&mut session).and_then(|()| session.record(ending.event()));
         if session.summary.work == store::Work::Unapplied && !session.screen.is_json() {
@@ -142,17 +176,12 @@ impl<'a> Running<'a> {
 fn launch(
     session: &mut Session<'_>,
     blueprint: Blueprint,
+    equipment: Equipment,
     model: Option<&str>,
 ) -> Result<(Launched, Spec, Plan, Proxy, Asker)> {
-    let Blueprint { project, planning, mounts, limits, wiring, distrust } = blueprint;
+    let Blueprint { project, planning, mounts, wiring, distrust, .. } = blueprint;
     let Options { backend, in_place, .. } = planning.options;
-    session.record(Event::Started {
-        session: session.id().to_owned(),
-        project: session.summary.project.clone(),
-        sandbox: backend.name().to_owned(),
-        model: model.map(str::to_owned),
-        in_place,
-    })?;
+    session.begin(backend, model, in_place)?;
     if !backend.isolates() {
         session.warn(
             "the host back end gives no isolation: commands run as you, with your files and network".into(),
@@ -164,17 +193,13 @@ fn launch(
 
     distrust.map_or(Ok(()), |warning| session.warn(warning))?;
 
-    let (gate, notices) = wiring.open(session.home, &session.summary)?;
-    let proxy = Proxy::new(gate.clone())?;
-    let Furnishing { variables, forwarded, has_tunnels } = proxy.furnishing()?;
-    let (certificate, is_sealed) = (proxy.certificate().to_owned(), !gate.can_admit()?);
+    let mut spec = session.home.bare_sandbox(equipment, &session.storage)?;
+    let (proxy, asker) = open_gate(session, wiring, &mut spec)?;
     let mut plan = Plan::new(planning, session.storage.clone())?;
-    let mut spec = session.home.bare_sandbox(backend, &session.storage, limits)?;
     (spec.directory, spec.overlays) = (plan.inside(&project.directory), true);
     spec.mounts = [plan.mounts(), mounts.clone()].concat();
-    spec.network = sandbox::Network { certificate, has_tunnels, is_sealed, variables, forwarded };
     let launched = match spec.launch() {
-        Err(error) if error.is::<NoOverlays>() => {
+        Err(error) if error.is::<NoOverlays>() && spec.image.is_none() => {
             let cause = Report::of(&error).causes.join(": ");
             session.warn(format!(
                 "{cause}. Ignored folders are copied, and caches are read-only; see `steading doctor`"
@@ -185,14 +210,23 @@ fn launch(
         }
         launched => launched,
     };
-    Ok((launched?, spec, plan, proxy, Asker::new(gate, notices)))
+    Ok((launched?, spec, plan, proxy, asker))
+}
+
+/// Also gives `spec` what a sandbox needs in order to use the gate.
+pub(super) fn open_gate(session: &Session<'_>, wiring: Wiring, spec: &mut Spec) -> Result<(Proxy, Asker)> {
+    let (gate, notices) = wiring.open(session.home, &session.summary)?;
+    let proxy = Proxy::new(gate.clone())?;
+    let Furnishing { variables, forwarded, has_tunnels } = proxy.furnishing()?;
+    let (certificate, is_sealed) = (proxy.certificate().to_owned(), !gate.can_admit()?);
+    spec.network = sandbox::Network { certificate, has_tunnels, is_sealed, variables, forwarded };
+    Ok((proxy, Asker::new(gate, notices)))
 }
 
 /// For a session in which nothing ran. The first error is the one that matters.
-fn abandon(mut session: Session<'_>, error: anyhow::Error, failed: u8) -> anyhow::Error {
+fn abandon<T>(mut session: Session<'_>, ending: Ending) -> Result<Option<T>> {
     let _ = session.keep(workspace::Checkpoint::default());
-    let reason = Some(Report::of(&error).summary());
-    let _ = session.record(Event::Ended { outcome: store::Outcome::Failed, exit_code: failed, reason });
+    let _ = session.record(ending.event());
     let _ = session.screen.fresh_line().show();
-    error
+    ending.into_result().map(|_| None)
 }

@@ -93,7 +93,7 @@ fn a_sandbox_that_cannot_start_is_an_error_with_its_remedy_and_never_a_weaker_on
         "AppArmor",
     ]);
     assert_holds(&rig.steading(&["doctor"]).exited(1).stdout, &["fail sandbox", "hint:"]);
-    rig.steading(&["doctor", "--fix"]).exited(1).said(&["userns,", "apparmor_parser"]);
+    rig.steading(&["doctor", "--fix", "--sandbox", "bwrap"]).exited(1).said(&["userns,", "apparmor_parser"]);
 
     rig.set("PATH", "/nonexistent");
     rig.steading(&["exec", "/bin/true"]).exited(125).said(&["bubblewrap is not installed", "hint: install"]);

@@ -21,7 +21,10 @@ and what is still unfinished or unverified.
 pub(crate) fn system(task: &Task) -> String {
     let place = &task.place;
     let mut prompt = format!("{CONDUCT}\n");
-    prompt += if place.isolated {
+    prompt += if place.has_image {
+        "You are root in a Linux sandbox with a system of its own, not the user's. Install what is missing; \
+         the project's dependencies may need installing again. "
+    } else if place.isolated {
         "You are in a Linux sandbox without root. The user's toolchains and package caches are there. Large \
          ignored folders are mount points: empty them rather than remove them. "
     } else {

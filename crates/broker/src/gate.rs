@@ -186,6 +186,10 @@ impl Gate {
         state.remedies.clone()
     }
 
+    pub fn scrub(&self, text: &mut String) {
+        self.0.keyring.scrubber().scrub(text);
+    }
+
     pub(crate) fn keyring(&self) -> &Keyring {
         &self.0.keyring
     }

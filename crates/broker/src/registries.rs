@@ -62,6 +62,11 @@ impl Discovery {
         })
     }
 
+    /// Those that the tools' settings name. Nothing is sent to them.
+    pub async fn own_hosts(&self) -> Vec<crate::policy::Host> {
+        self.indexes().await.iter().filter_map(|(_, index)| Some(Origin::of(index).ok()?.host)).collect()
+    }
+
     /// The hosts, and the grants that open them for reading.
     pub async fn grants(&self, upstream: &Upstream) -> (Vec<String>, Vec<Grant>) {
         let indexes = self.indexes().await;

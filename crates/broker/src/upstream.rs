@@ -1,6 +1,7 @@
 //! The way out to real servers: through the host's own proxy, with certificates always verified.
 
 mod dialer;
+mod own;
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;

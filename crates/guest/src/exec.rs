@@ -55,7 +55,7 @@ impl Programs {
         let (hang_ups, hung_up) = mpsc::unbounded_channel();
         self.0.borrow_mut().insert(command.id, Handle { pid: child.pid, terminal, hang_ups });
         let relayed = tokio::select! {
-            relayed = relay(child, output, errors, hung_up, &mut to_host) => relayed,
+            relayed = relay(child, output, errors, hung_up, &mut to_host, processes) => relayed,
             never = feed(&mut from_host, input) => never,
         };
         self.0.borrow_mut().remove(&command.id);
@@ -176,21 +176,28 @@ async fn relay(
     errors: pipe::Receiver,
     mut hung_up: mpsc::UnboundedReceiver<Channel>,
     host: &mut (impl AsyncWrite + Unpin),
+    processes: &Processes,
 ) -> io::Result<()> {
     let [mut output, mut errors] =
         [output, errors].map(|pipe| Source { pipe: Some(pipe), buffer: vec![0; CHUNK_BYTES] });
     let mut exit = std::pin::pin!(child.wait());
     let ending = loop {
-        tokio::select! {
+        let (channel, bytes) = tokio::select! {
             ending = &mut exit => break ending,
-            bytes = output.read() => frame::send_data(host, Channel::Output, bytes).await?,
-            bytes = errors.read() => frame::send_data(host, Channel::Errors, bytes).await?,
-            Some(channel) = hung_up.recv() => match channel {
-                Channel::Output => output.pipe = None,
-                Channel::Errors => errors.pipe = None,
-            },
-        }
+            bytes = output.read() => (Channel::Output, bytes),
+            bytes = errors.read() => (Channel::Errors, bytes),
+            Some(channel) = hung_up.recv() => {
+                match channel {
+                    Channel::Output => output.pipe = None,
+                    Channel::Errors => errors.pipe = None,
+                }
+                continue;
+            }
+        };
+        processes.flush_before_output().await;
+        frame::send_data(host, channel, bytes).await?;
     };
+    processes.flush().await;
 
     // A child may hold these open for ever, so take only what is there now.
     for (channel, Source { pipe, mut buffer }) in [(Channel::Output, output), (Channel::Errors, errors)] {

@@ -3,6 +3,8 @@
 
 mod commits;
 mod exec;
+mod files;
+mod machine;
 mod network;
 mod processes;
 mod seccomp;
@@ -13,71 +15,105 @@ mod watchdog;
 
 use std::net::SocketAddr;
 use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use anyhow::{Context, Result, bail};
 use rustix::process::DumpableBehavior;
+use tokio::io::{AsyncRead, AsyncWrite};
 use wire::link::{Link, Side, Stream};
-use wire::{Ack, Open, frame};
+use wire::machine::{INIT_COMMAND, MODPROBE_COMMAND};
+use wire::{Ack, Open, Setup, frame};
 
 use crate::exec::Programs;
 use crate::processes::Processes;
 
-/// Serves the link on standard input, unless `arguments` name the helper that git runs.
+struct Guest {
+    processes: Rc<Processes>,
+    programs: Programs,
+    proxy: SocketAddr,
+    /// The files that were added to the image.
+    furnished: Vec<PathBuf>,
+}
+
+/// Serves the link on standard input, unless `arguments` name another job.
 pub fn main(arguments: &[String]) -> Result<()> {
-    if let Some((_, rest)) = arguments.split_first().filter(|(first, _)| *first == ssh::COMMAND) {
-        return ssh::main(rest);
-    }
     // Commands run as the same user. This keeps them from tracing us or borrowing our descriptors.
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    match arguments.split_first().map(|(job, rest)| (job.as_str(), rest)) {
+        Some((ssh::COMMAND, rest)) => return ssh::main(rest),
+        Some((MODPROBE_COMMAND, rest)) => return machine::modules::modprobe(rest),
+        Some((INIT_COMMAND, [transport, ..])) => return machine::main(transport),
+        _ => {}
+    }
     let link = UnixStream::from(rustix::io::fcntl_dupfd_cloexec(std::io::stdin(), 3)?);
     rustix::stdio::dup2_stdin(fs_err::File::open("/dev/null")?.file())?;
     link.set_nonblocking(true).context("the guest's input is not a link")?;
-
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let served = tokio::task::LocalSet::new().block_on(&runtime, serve(link));
-    runtime.shutdown_background();
-    served
+    on_runtime(async { serve(tokio::net::UnixStream::from_std(link)?).await.map(drop) })
 }
 
-async fn serve(link: UnixStream) -> Result<()> {
-    let (link, mut incoming) = Link::connect(tokio::net::UnixStream::from_std(link)?, Side::Guest).await?;
-    let Some(mut first) = incoming.next().await else { return Ok(()) };
-    let Open::Setup(mut setup) = frame::receive(&mut first).await? else { bail!("the host sent no set-up") };
-    if setup.confinement.is_some() {
-        seccomp::install().context("could not install the system call filter")?;
-    }
-    let (proxy, warnings) = network::start(link, &mut setup).await?;
-    let processes = Processes::start(setup)?;
+fn on_runtime(work: impl Future<Output = Result<()>>) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let done = tokio::task::LocalSet::new().block_on(&runtime, work);
+    runtime.shutdown_background();
+    done
+}
+
+/// Returns once the link has closed, with whether the host ever set the guest up.
+async fn serve(transport: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> Result<bool> {
+    let (link, mut incoming) = match Link::connect(transport, Side::Guest).await {
+        Err(wire::link::HandshakeError::Closed(_)) => return Ok(false),
+        connected => connected?,
+    };
+    let Some(mut first) = incoming.next().await else { return Ok(false) };
+    let Open::Setup(setup) = frame::receive(&mut first).await? else { bail!("the host sent no set-up") };
+    let (guest, warnings) = set_up(link, setup).await?;
     frame::send(&mut first, &warnings).await?;
 
-    let programs = Rc::new(Programs::default());
+    let guest = Rc::new(guest);
     while let Some(stream) = incoming.next().await {
         // A stream that fails is dropped, which tells the host.
-        tokio::task::spawn_local(answer(stream, processes.clone(), programs.clone(), proxy));
+        tokio::task::spawn_local(answer(stream, guest.clone()));
     }
-    processes.end_all().await;
-    Ok(())
+    guest.processes.end_all().await;
+    Ok(true)
 }
 
-async fn answer(
-    mut stream: Stream,
-    processes: Rc<Processes>,
-    programs: Rc<Programs>,
-    proxy: SocketAddr,
-) -> Result<()> {
+async fn set_up(link: Link, mut setup: Setup) -> Result<(Guest, Vec<String>)> {
+    match &setup.machine {
+        Some(machine) => machine::become_own(machine)?,
+        None if setup.confinement.is_some() => {
+            seccomp::install(setup.image.is_some()).context("could not install the system call filter")?
+        }
+        None => {}
+    }
+    let furnished =
+        setup.image.as_ref().map(|image| files::furnish(&image.files, &image.folders)).transpose()?;
+    let (proxy, warnings) = network::start(link, &mut setup).await?;
+    let (processes, furnished) = (Processes::start(setup)?, furnished.unwrap_or_default());
+    Ok((Guest { processes, programs: Programs::default(), proxy, furnished }, warnings))
+}
+
+async fn answer(mut stream: Stream, guest: Rc<Guest>) -> Result<()> {
+    let Guest { processes, programs, proxy, furnished } = &*guest;
     match frame::receive(&mut stream).await? {
         Open::Setup(_) => bail!("the guest is already set up"),
-        Open::Exec(command) => programs.run(command, stream, &processes).await?,
+        Open::Exec(command) => programs.run(command, stream, processes).await?,
         Open::Signal { process, signal } => programs.signal(process, signal),
         Open::HangUp { process, channel } => programs.hang_up(process, channel),
         Open::Resize { process, size } => programs.resize(process, size),
-        Open::Agent(task) => task::run(task, stream, processes, proxy).await?,
+        Open::Agent(task) => task::run(task, stream, processes.clone(), *proxy).await?,
         Open::Quiesce => {
             processes.end_all().await;
+            processes.flush().await;
             frame::send(&mut stream, &Ack::Ok(())).await?;
         }
-        Open::Checkpoint(request) => survey::run(request, stream, &processes).await?,
+        Open::Checkpoint(request) => survey::run(request, stream, processes).await?,
+        Open::Deliver(delivery) => files::take_delivery(delivery, stream, processes).await?,
+        Open::Stamps { root, files, repositories } => {
+            frame::send(&mut stream, &files::stamps(Path::new(&root), &files, &repositories)).await?
+        }
+        Open::Export => files::export(stream, furnished.clone()).await?,
     }
     Ok(())
 }

@@ -55,6 +55,7 @@ pub(crate) async fn start(link: Link, setup: &mut Setup) -> Result<(SocketAddr, 
         }
     };
 
+    let guest = wire::shell_line(&setup.guest);
     let mut set = |name: &str, value: OsString| setup.environment.push((name.into(), value));
     for name in ["http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"] {
         set(name, format!("http://{proxy}").into());
@@ -62,8 +63,7 @@ pub(crate) async fn start(link: Link, setup: &mut Setup) -> Result<(SocketAddr, 
     for name in ["no_proxy", "NO_PROXY"] {
         set(name, "localhost,127.0.0.1,::1,0.0.0.0".into());
     }
-    let guest = std::env::current_exe()?.display().to_string().replace('\'', r"'\''");
-    set("GIT_SSH_COMMAND", format!("'{guest}' guest {} {proxy}", crate::ssh::COMMAND).into());
+    set("GIT_SSH_COMMAND", format!("{guest} {} {proxy}", crate::ssh::COMMAND).into());
     set("GIT_SSH_VARIANT", "ssh".into());
 
     // Without a network of our own, these ports would be the host's.
@@ -127,9 +127,7 @@ impl Network {
     }
 
     async fn ports_of(&self, name: String) -> io::Result<Vec<u16>> {
-        let mut stream = self.link.open().await?;
-        frame::send(&mut stream, &Dial::Ports(name)).await?;
-        frame::receive(&mut stream).await
+        frame::receive(&mut self.link.request(&Dial::Ports(name)).await?).await
     }
 
     /// A port that a program of the sandbox's has taken stays that program's.
@@ -164,8 +162,7 @@ impl Network {
             || self.names.borrow().get(&dialled.ip()).cloned().unwrap_or_else(|| dialled.ip().to_string());
         let dial = if is_proxy { Dial::Proxy } else { Dial::Direct { host: host(), port: dialled.port() } };
         client.set_nodelay(true)?;
-        let mut stream = self.link.open().await?;
-        frame::send(&mut stream, &dial).await?;
+        let mut stream = self.link.request(&dial).await?;
         tokio::io::copy_bidirectional_with_sizes(
             &mut client,
             &mut stream,

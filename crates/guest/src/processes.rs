@@ -19,6 +19,7 @@ use tokio::sync::{Notify, oneshot};
 use wire::process::Exit;
 use wire::{Confinement, Setup};
 
+use crate::machine::upkeep::Upkeep;
 use crate::watchdog;
 
 /// A process that is stuck in the kernel cannot be killed, and is not waited for longer.
@@ -28,6 +29,8 @@ pub(crate) struct Processes {
     setup: Setup,
     waiting: RefCell<HashMap<Pid, Waiter>>,
     pub(crate) started: Notify,
+    /// Only in a virtual machine.
+    upkeep: Option<Rc<Upkeep>>,
 }
 
 struct Waiter {
@@ -51,14 +54,18 @@ impl Processes {
     pub(crate) fn start(setup: Setup) -> io::Result<Rc<Self>> {
         rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
         let mut exits = signal(SignalKind::child())?;
-        let processes = Rc::new(Self { setup, waiting: RefCell::default(), started: Notify::new() });
+        let in_machine = setup.confinement.filter(|_| setup.machine.is_some());
+        let upkeep = in_machine.map(|limits| Upkeep::start(limits.memory_bytes)).transpose()?;
+        let processes = Rc::new(Self { setup, waiting: RefCell::default(), started: Notify::new(), upkeep });
         let reaper = processes.clone();
         tokio::task::spawn_local(async move {
             while exits.recv().await.is_some() {
                 reaper.reap();
             }
         });
-        if let Some(limits) = processes.setup.confinement {
+        if let Some(mut limits) = processes.setup.confinement {
+            // A machine's own kernel holds it to its memory.
+            limits.memory_bytes = in_machine.map_or(limits.memory_bytes, |_| u64::MAX);
             tokio::task::spawn_local(watchdog::watch(processes.clone(), limits));
         }
         Ok(processes)
@@ -78,7 +85,7 @@ impl Processes {
         command.env_clear().envs(self.setup.environment.iter().map(|(key, value)| (key, value)));
         command.current_dir(&self.setup.directory);
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
-        let confinement = self.setup.confinement;
+        let confinement = self.setup.confinement.filter(|_| self.upkeep.is_none());
         // SAFETY: the closure only makes system calls; it neither allocates nor takes a lock.
         unsafe { command.pre_exec(move || detach(confinement)) };
         command
@@ -91,6 +98,24 @@ impl Processes {
         self.waiting.borrow_mut().insert(pid, Waiter { ending: sender, limit: None });
         self.started.notify_one();
         Ok(Child { pid, ending })
+    }
+
+    /// Makes sure that what has been written would survive the sandbox's death.
+    pub(crate) async fn flush(&self) {
+        if let Some(upkeep) = &self.upkeep {
+            upkeep.flush().await;
+        }
+    }
+
+    /// The same, as far as that is cheap.
+    pub(crate) async fn flush_before_output(&self) {
+        if let Some(upkeep) = &self.upkeep {
+            upkeep.flush_before_output().await;
+        }
+    }
+
+    pub(crate) fn exhausted(&self) -> Option<String> {
+        self.upkeep.as_ref()?.exhausted()
     }
 
     /// Tells whoever waits for a running command why something of it may have died.
@@ -122,6 +147,7 @@ impl Processes {
                 None => Exit::Code(status.exit_status().unwrap_or(1) as u8),
             };
             if let Some(Waiter { ending, limit }) = self.waiting.borrow_mut().remove(&pid) {
+                let limit = limit.or_else(|| if exit == Exit::Code(0) { None } else { self.exhausted() });
                 let _ = ending.send(Ending { exit, limit });
             }
         }

@@ -45,10 +45,21 @@ const FORBIDDEN: &[libc::c_long] = &[
 const ABSENT: &[libc::c_long] =
     &[libc::SYS_clone3, libc::SYS_io_uring_enter, libc::SYS_io_uring_register, libc::SYS_io_uring_setup];
 
+/// Only one user exists here, so these could only fail, and with them most package managers. In an image
+/// they do nothing, and succeed.
+const CHANGING_OWNERS: &[libc::c_long] = &[
+    libc::SYS_fchown,
+    libc::SYS_fchownat,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_chown,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_lchown,
+];
+
 type Rules = BTreeMap<i64, Vec<SeccompRule>>;
 
 /// Also forbids new privileges. Every later thread and process inherits both.
-pub(crate) fn install() -> Result<()> {
+pub(crate) fn install(is_in_image: bool) -> Result<()> {
     let always = |calls: &[libc::c_long]| calls.iter().map(|&call| (call, Vec::new())).collect::<Rules>();
     let mut forbidden = always(FORBIDDEN);
 
@@ -67,6 +78,9 @@ pub(crate) fn install() -> Result<()> {
 
     apply(forbidden, libc::EPERM)?;
     apply(always(ABSENT), libc::ENOSYS)?;
+    if is_in_image {
+        apply(always(CHANGING_OWNERS), 0)?;
+    }
     #[cfg(target_arch = "x86_64")]
     refuse_x32()?;
     Ok(())

@@ -12,10 +12,11 @@ use wire::link::Stream;
 
 use crate::processes::{Processes, output_pipe};
 
-struct LinkedHost(Stream);
+struct LinkedHost(Stream, Rc<Processes>);
 
 impl Host for LinkedHost {
     async fn tell(&mut self, request: Request) -> io::Result<()> {
+        self.1.flush().await;
         frame::send(&mut self.0, &request).await
     }
 
@@ -41,13 +42,9 @@ pub(crate) async fn run(
     let mut placeholders: Vec<_> = task.place.secrets.iter().filter_map(placeholder).collect();
     placeholders.sort_by_key(|(name, _)| std::cmp::Reverse(name.len()));
     let shell = find_shell(&processes);
+    let mut host = LinkedHost(stream, processes.clone());
     let start = move |script: &str| start_job(&processes, &shell, script);
-    agent::run(
-        task,
-        &mut LinkedHost(stream),
-        Surroundings { shell: Box::new(start), folders, proxy, placeholders },
-    )
-    .await
+    agent::run(task, &mut host, Surroundings { shell: Box::new(start), folders, proxy, placeholders }).await
 }
 
 fn find_shell(processes: &Processes) -> PathBuf {

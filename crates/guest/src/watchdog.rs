@@ -70,12 +70,13 @@ fn enforce(processes: &Processes, limits: Confinement) {
         && is_over(all.iter().map(own_share).sum())
         && let Some(largest) = all.iter().max_by_key(|process| process.resident_bytes)
     {
-        processes.report_limit(&format!(
-            "the sandbox's limit of {} MiB of memory was reached",
-            limits.memory_bytes >> 20
-        ));
+        processes.report_limit(&out_of_memory(limits.memory_bytes));
         let _ = rustix::process::kill_process(largest.pid, Signal::KILL);
     }
+}
+
+pub(crate) fn out_of_memory(limit: u64) -> String {
+    format!("the sandbox's limit of {} MiB of memory was reached", limit >> 20)
 }
 
 /// The process's share of the memory that the kernel cannot simply drop.

@@ -33,6 +33,8 @@ type Options = &'static [(&'static CStr, &'static CStr)];
 /// Everything is prepared in advance: the child that does the work may not allocate.
 pub(crate) struct Assembly {
     root: CString,
+    /// What the root starts as, if not empty. It is then left writable.
+    base: Option<CString>,
     steps: Vec<Step>,
     folders: HashSet<CString>,
 }
@@ -57,8 +59,13 @@ enum Action {
 
 impl Assembly {
     /// `root` is an empty folder. `parts` come after whatever holds them.
-    pub(crate) fn new(root: &Path, parts: &[(PathBuf, Part)]) -> Result<Self> {
-        let mut assembly = Self { root: text(root)?, steps: Vec::new(), folders: HashSet::new() };
+    pub(crate) fn new(root: &Path, base: Option<&Path>, parts: &[(PathBuf, Part)]) -> Result<Self> {
+        let mut assembly = Self {
+            root: text(root)?,
+            base: base.map(text).transpose()?,
+            steps: Vec::new(),
+            folders: HashSet::new(),
+        };
         assembly.add(Path::new("/proc"), Action::Folder)?;
         assembly.add_fresh("/dev/shm", c"tmpfs", &[], NO_DEVICES)?;
         assembly.add_fresh("/dev/pts", c"devpts", &[(c"ptmxmode", c"0666"), (c"mode", c"620")], NO_SETUID)?;
@@ -85,7 +92,14 @@ impl Assembly {
 
     /// For a child that is in namespaces of its own, before `exec`.
     pub(crate) fn build(&self) -> io::Result<()> {
-        let root = fresh(c"tmpfs", &[(c"mode", c"755")], NO_DEVICES)?;
+        let root = match &self.base {
+            Some(base) => mount::open_tree(
+                CWD,
+                &**base,
+                OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC,
+            )?,
+            None => fresh(c"tmpfs", &[(c"mode", c"755")], NO_DEVICES)?,
+        };
         mount::move_mount(&root, c"", CWD, &*self.root, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
         for Step { folder, name, action } in &self.steps {
             // A symlink on the way is followed as the sandbox would follow it, and never out to the host.
@@ -119,7 +133,7 @@ impl Assembly {
             };
             done.or_else(|error| if error == Errno::EXIST { Ok(()) } else { Err(error) })?;
         }
-        Ok(restrict(&root, c"", READ_ONLY, 0)?)
+        if self.base.is_none() { Ok(restrict(&root, c"", READ_ONLY, 0)?) } else { Ok(()) }
     }
 
     fn add_bind(&mut self, source: &Path, target: &Path, flags: MountAttrFlags) -> Result<()> {

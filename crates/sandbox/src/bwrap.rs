@@ -5,7 +5,7 @@ use std::io::{self, PipeWriter, Seek, Write};
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use diagnostic::problem;
 use rustix::fs::MemfdFlags;
 use rustix::io::FdFlags;
@@ -14,16 +14,17 @@ use tokio::net::TcpListener;
 use tokio::net::unix::pipe;
 
 use crate::assembly::Assembly;
+use crate::libraries::Kit;
 use crate::overlay::{NoOverlays, Overlays};
 use crate::spawn::{CommandLine, Process};
 use crate::toolchains::Toolchains;
 use crate::view::{Content, Part, View};
-use crate::{Access, GUEST_COMMAND, Mount, Spec, network, package_store, system};
+use crate::{Access, Account, GUEST_COMMAND, Mount, Spec, network, package_store, system};
 
 const GUEST_INSIDE: &str = "/run/steading/guest";
 
 /// Named one by one: `--unshare-all` would carry on without a user namespace.
-const ISOLATION: &[&str] = &[
+pub(crate) const ISOLATION: &[&str] = &[
     "--unshare-user",
     "--unshare-pid",
     "--unshare-net",
@@ -31,21 +32,32 @@ const ISOLATION: &[&str] = &[
     "--unshare-uts",
     "--unshare-cgroup-try",
     "--die-with-parent",
-    "--new-session",
-    // The first process of a PID namespace cannot be killed from inside it.
-    "--as-pid-1",
     "--cap-drop",
     "ALL",
     "--hostname",
-    system::HOST_NAME,
+    wire::network::HOST_NAME,
 ];
+pub(crate) const AS_ROOT: &[&str] = &["--uid", "0", "--gid", "0"];
+
+pub(crate) fn program(account: &Account) -> Result<PathBuf> {
+    account.find("bwrap").ok_or_else(|| problem("bubblewrap is not installed", install_hint("bubblewrap")))
+}
+
+/// The words that run the guest inside.
+pub(crate) fn guest_command(spec: &Spec) -> Vec<String> {
+    if spec.image.is_some() {
+        Kit::new(&spec.guest).command
+    } else {
+        vec![GUEST_INSIDE.into(), GUEST_COMMAND.into()]
+    }
+}
 
 /// Bubblewrap writes its child's id to `reporter`.
 pub(crate) fn launch(spec: &Spec, link: BorrowedFd<'_>, reporter: &PipeWriter) -> Result<Process> {
-    let program = spec
-        .account
-        .find("bwrap")
-        .ok_or_else(|| problem("bubblewrap is not installed", install_hint("bubblewrap")))?;
+    let program = program(&spec.account)?;
+    if spec.image.is_some() {
+        return start(spec, &program, &image_view(spec)?, None, link, reporter);
+    }
     let (view, home) = view(spec)?;
     // Each overlay costs a millisecond, so the caches in the home share one, of which only they are
     // bound. The kernel refuses that where something else is mounted in the home.
@@ -75,10 +87,24 @@ fn start(
     let parts = parts(spec, view, shared, &mut overlays)?;
     let mut command = CommandLine::new(program);
     let mut passed = vec![File::from(OwnedFd::from(reporter.try_clone()?))];
-    command.args(ISOLATION).args(["--info-fd", &passed[0].as_raw_fd().to_string()]);
+    // The first process of a PID namespace cannot be killed from inside it.
+    command.args(ISOLATION).args([
+        "--new-session",
+        "--as-pid-1",
+        "--info-fd",
+        &passed[0].as_raw_fd().to_string(),
+    ]);
 
     let root = spec.folder.join("root");
-    let assembly = spec.overlays.then(|| Assembly::new(&root, &parts)).transpose()?;
+    let base = spec.image.as_ref().map(|image| overlays.add(&spec.folder, &image.root())).transpose()?;
+    if base.is_some() {
+        ensure!(
+            spec.overlays,
+            "under bubblewrap an image needs copy-on-write mounts; `steading doctor` says why there are none"
+        );
+        command.args(AS_ROOT);
+    }
+    let assembly = spec.overlays.then(|| Assembly::new(&root, base.as_deref(), &parts)).transpose()?;
     if assembly.is_some() {
         fs_err::create_dir_all(&root)?;
         // Each mount in it already says whether it may hold devices.
@@ -90,7 +116,7 @@ fn start(
     if rustix::process::getuid().is_root() {
         command.args(["--remount-ro", "/proc"]);
     }
-    command.args(["--chdir", "/", GUEST_INSIDE, GUEST_COMMAND]);
+    command.args(["--chdir", "/"]).args(guest_command(spec));
 
     let prepare = || {
         passed.iter().try_for_each(|file| rustix::io::fcntl_setfd(file, FdFlags::empty()))?;
@@ -178,6 +204,24 @@ fn in_memory(content: &[u8]) -> io::Result<File> {
     file.rewind().map(|()| file)
 }
 
+/// What is mounted on an image. Its own `/run` is covered, so that it cannot slip the guest a library.
+fn image_view(spec: &Spec) -> Result<View> {
+    let mut view = View::default();
+    fs_err::create_dir_all(spec.folder.join("run/lock"))?;
+    let own = [
+        (spec.folder.join("run"), "/run".as_ref()),
+        (spec.folder.join("tmp"), "/tmp".as_ref()),
+        (spec.output.clone(), spec.output_inside()),
+    ];
+    let kit = Kit::new(&spec.guest)
+        .files
+        .into_iter()
+        .map(|(source, target)| Mount::new(source, target, Access::ReadOnly));
+    let own = own.map(|(source, target)| Mount::new(source, target, Access::Writable));
+    own.into_iter().chain(kit).chain(spec.mounts.iter().cloned()).for_each(|mount| view.mount(mount));
+    Ok(view)
+}
+
 /// Also returns the real path of the home folder.
 fn view(spec: &Spec) -> Result<(View, PathBuf)> {
     let mut view = View::default();
@@ -194,7 +238,7 @@ fn view(spec: &Spec) -> Result<(View, PathBuf)> {
     let private = mounted.chain(&spec.hidden).map(AsRef::as_ref).collect();
     let cache_access = if spec.overlays { Access::CopyOnWrite } else { Access::ReadOnly };
     Toolchains { view: &mut view, account: &spec.account, home: home.clone(), private, cache_access }.add();
-    package_store::add(&mut view, spec)?;
+    package_store::add(&mut view, &spec.account, &spec.mounts, || package_store::needed_by(spec))?;
     spec.mounts.iter().for_each(|mount| view.mount(mount.clone()));
     // Writing one of these inside a mount that the user named would change the user's own file.
     let mut files = std::mem::take(&mut view.files);

@@ -1,5 +1,6 @@
 //! Who the sandbox's user is, and the few variables that it starts with.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
@@ -7,15 +8,19 @@ use anyhow::Result;
 use diagnostic::problem;
 
 use crate::secret_files::without_userinfo;
-use crate::{Spec, network, toolchains};
+use crate::{Image, Spec, network, toolchains};
 
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
-/// Variables that say where a tool is or how to show text. None of them holds a secret.
+const IMAGE_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// Variables that say how to show text.
+const DISPLAY: &[&str] = &["COLORTERM", "NO_COLOR", "TERM", "TZ"];
+
+/// Variables that say where one of the host's tools or languages is. None of them holds a secret.
 const PASSED: &[&str] = &[
     "ASDF_DIR",
     "CC",
-    "COLORTERM",
     "CONDA_PREFIX",
     "CXX",
     "GOPATH",
@@ -29,13 +34,10 @@ const PASSED: &[&str] = &[
     "NIX_LD",
     "NIX_LDFLAGS",
     "NIX_LD_LIBRARY_PATH",
-    "NO_COLOR",
     "PKG_CONFIG_PATH",
     "PYENV_VERSION",
     "RUSTFLAGS",
     "RUSTUP_TOOLCHAIN",
-    "TERM",
-    "TZ",
     "VIRTUAL_ENV",
 ];
 
@@ -93,9 +95,10 @@ impl Account {
     }
 
     /// The program of that name on the user's PATH. Relative entries would find the project's files.
-    pub(crate) fn find(&self, program: &str) -> Option<PathBuf> {
-        let mut candidates =
-            self.path().filter(|folder| folder.is_absolute()).map(|folder| folder.join(program));
+    pub fn find(&self, program: &str) -> Option<PathBuf> {
+        let folders =
+            self.path().filter(|folder| folder.is_absolute()).chain(["/usr/sbin".into(), "/sbin".into()]);
+        let mut candidates = folders.map(|folder| folder.join(program));
         candidates.find(|candidate| candidate.is_file())
     }
 }
@@ -104,17 +107,12 @@ pub(crate) fn variables(spec: &Spec) -> Vec<(OsString, OsString)> {
     let account = &spec.account;
     let temporary = if spec.backend.isolates() { "/tmp".into() } else { spec.folder.join("tmp") };
     let mut variables: Vec<(&str, &Path)> = vec![
-        ("PATH", account.variable("PATH").unwrap_or(Path::new(DEFAULT_PATH))),
-        ("HOME", &account.home),
-        ("USER", Path::new(&account.name)),
-        ("LOGNAME", Path::new(&account.name)),
+        ("HOME", if spec.image.is_some() { crate::image::HOME.as_ref() } else { &account.home }),
         ("PWD", &spec.directory),
-        ("SHELL", Path::new(if Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" })),
         ("TMPDIR", &temporary),
         ("STEADING_OUTPUT", spec.output_inside()),
     ];
-    let passed = PASSED.iter().copied().chain(toolchains::location_variables());
-    variables.extend(passed.filter_map(|name| Some((name, account.variable(name)?))));
+    variables.extend(DISPLAY.iter().filter_map(|name| Some((*name, account.variable(name)?))));
     let bundle = spec.bundle_file();
     variables.extend(network::BUNDLE_VARIABLES.iter().map(|name| (*name, bundle.as_path())));
     variables.extend(QUIET.iter().map(|(name, value)| (*name, Path::new(value))));
@@ -130,5 +128,35 @@ pub(crate) fn variables(spec: &Spec) -> Vec<(OsString, OsString)> {
     let index = |name: &&str| Some((name.to_string(), without_userinfo(account.variable(name)?.to_str()?)));
     let texts = INDEXES.iter().filter_map(index).chain(spec.network.variables.iter().cloned());
     let paths = variables.into_iter().map(|(name, value)| (name.into(), value.into()));
-    paths.chain(texts.map(|(name, value)| (name.into(), value.into()))).collect()
+    let mut all: BTreeMap<OsString, OsString> = match &spec.image {
+        Some(image) => of_image(image, spec),
+        None => of_host(account),
+    };
+    all.extend(paths.chain(texts.map(|(name, value)| (name.into(), value.into()))));
+    all.into_iter().collect()
+}
+
+fn of_host(account: &Account) -> BTreeMap<OsString, OsString> {
+    let own = [
+        ("PATH", account.variable("PATH").unwrap_or(Path::new(DEFAULT_PATH))),
+        ("USER", Path::new(&account.name)),
+        ("LOGNAME", Path::new(&account.name)),
+        ("SHELL", Path::new(if Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" })),
+    ];
+    let passed = PASSED.iter().copied().chain(toolchains::location_variables());
+    let passed = passed.filter_map(|name| Some((name, account.variable(name)?)));
+    own.into_iter().chain(passed).map(|(name, value)| (name.into(), value.into())).collect()
+}
+
+fn of_image(image: &Image, spec: &Spec) -> BTreeMap<OsString, OsString> {
+    let tools =
+        if spec.backend.is_machine() { format!("{}/bin:", wire::machine::TOOLS) } else { String::new() };
+    let path = tools + image.environment.get("PATH").map_or(IMAGE_PATH, String::as_str);
+    let own = image.environment.iter().map(|(name, value)| (name.as_str(), value.as_str()));
+    let all = [("LANG", "C.UTF-8")].into_iter().chain(own).chain([
+        ("PATH", &*path),
+        ("USER", "root"),
+        ("LOGNAME", "root"),
+    ]);
+    all.map(|(name, value)| (name.into(), value.into())).collect()
 }

@@ -1,13 +1,57 @@
 //! What this executable needs in order to run where the host's system is absent.
 
-use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::ffi::{CStr, OsStr, c_int, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use wire::machine::TOOLS;
 
-/// The executable, its loader and its libraries, by their real paths.
-pub(crate) fn loaded() -> Result<BTreeSet<PathBuf>> {
-    let maps = fs_err::read_to_string("/proc/self/maps")?;
-    let code = maps.lines().filter(|line| line.split(' ').nth(1).is_some_and(|access| access.contains('x')));
-    Ok(code.filter_map(|line| Some(PathBuf::from(&line[line.find('/')?..]))).collect())
+use crate::GUEST_COMMAND;
+
+/// The loader and the libraries, under the names by which they were found. None if it is linked statically.
+pub(crate) fn loaded() -> Vec<(PathBuf, Role)> {
+    extern "C" fn note(object: *mut libc::dl_phdr_info, _: usize, found: *mut c_void) -> c_int {
+        // SAFETY: the loader passes a valid description, and `found` is the list below.
+        let (object, found) = unsafe { (&*object, &mut *found.cast::<Vec<(PathBuf, Role)>>()) };
+        // SAFETY: the name is a C string, and the other call takes no pointers.
+        let (name, loader) = unsafe { (CStr::from_ptr(object.dlpi_name), libc::getauxval(libc::AT_BASE)) };
+        let role = if object.dlpi_addr == loader { Role::Loader } else { Role::Library };
+        found.push((OsStr::from_bytes(name.to_bytes()).into(), role));
+        0
+    }
+    let mut found: Vec<(PathBuf, Role)> = Vec::new();
+    // SAFETY: `note` only runs during the call, while the list lives.
+    unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut found).cast()) };
+    // Neither the executable nor the kernel's own library has a path.
+    found.retain(|(path, _)| path.is_absolute());
+    found
+}
+
+#[derive(PartialEq)]
+pub(crate) enum Role {
+    Loader,
+    Library,
+}
+
+/// The guest, packed to run in any image.
+pub(crate) struct Kit {
+    /// Each file on the host, and its place inside.
+    pub(crate) files: Vec<(PathBuf, PathBuf)>,
+    pub(crate) command: Vec<String>,
+}
+
+impl Kit {
+    pub(crate) fn new(guest: &Path) -> Self {
+        let (inside, libraries) = (format!("{TOOLS}/guest"), format!("{TOOLS}/lib"));
+        let mut kit = Self { files: vec![(guest.to_owned(), inside.clone().into())], command: Vec::new() };
+        for (path, role) in loaded() {
+            let place = Path::new(&libraries).join(path.file_name().unwrap_or_default());
+            if role == Role::Loader {
+                kit.command = vec![place.display().to_string(), "--library-path".into(), libraries.clone()];
+            }
+            kit.files.push((path, place));
+        }
+        kit.command.extend([inside, GUEST_COMMAND.into()]);
+        kit
+    }
 }

@@ -62,15 +62,23 @@ impl Spec {
 
     /// As the guest sees it.
     pub(crate) fn bundle_file(&self) -> PathBuf {
-        if self.backend.isolates() { BUNDLES[0].into() } else { self.folder.join("roots.pem") }
+        match (&self.image, self.backend.isolates()) {
+            // An image's package manager may write the usual ones anew.
+            (Some(_), _) => "/run/steading/roots.pem".into(),
+            (None, true) => BUNDLES[0].into(),
+            (None, false) => self.folder.join("roots.pem"),
+        }
     }
 }
 
-pub(crate) fn add(view: &mut View, spec: &Spec) {
+pub(crate) fn files(spec: &Spec) -> Vec<(PathBuf, String)> {
     let bundle = spec.bundle();
-    view.files.extend(BUNDLES.map(|file| (file.into(), Content::Text(bundle.clone()))));
-    view.files.push(("/etc/resolv.conf".into(), Content::Text(format!("nameserver {NAME_SERVER}\n"))));
+    let resolver = ("/etc/resolv.conf".into(), format!("nameserver {NAME_SERVER}\n"));
+    BUNDLES.iter().map(|file| (file.into(), bundle.clone())).chain([resolver]).collect()
+}
 
+pub(crate) fn add(view: &mut View, spec: &Spec) {
+    view.files.extend(files(spec).into_iter().map(|(path, text)| (path, Content::Text(text))));
     let apt = Path::new("/etc/apt");
     if spec.network.is_sealed || !apt.is_dir() {
         return;
@@ -123,26 +131,8 @@ pub(crate) fn furnish(pid: u32) -> io::Result<TcpListener> {
 
     // A socket stays in the namespace in which it was made.
     let socket = socket.take().ok_or(io::ErrorKind::NotFound)?;
-    add_name_server_address(&socket);
+    let _ = wire::network::add_name_server_address(socket.as_fd());
     rustix::net::bind(&socket, &SocketAddr::from(([0, 0, 0, 0], 0)))?;
     rustix::net::listen(&socket, BACKLOG)?;
     TcpListener::from_std(socket.into())
-}
-
-/// With 127.0.0.1 as its only address, glibc takes a machine to have no IPv4, and fails some look-ups.
-fn add_name_server_address(socket: &OwnedFd) {
-    let address = libc::sockaddr_in {
-        sin_family: libc::AF_INET as _,
-        sin_port: 0,
-        sin_addr: libc::in_addr { s_addr: NAME_SERVER.to_bits().to_be() },
-        sin_zero: [0; 8],
-    };
-    // SAFETY: all zeros is a valid request, both kinds of address have the same size, and the call only
-    // reads the request.
-    unsafe {
-        let mut request: libc::ifreq = std::mem::zeroed();
-        request.ifr_name[..4].copy_from_slice(&b"lo:1".map(|b| b as libc::c_char));
-        request.ifr_ifru.ifru_addr = std::mem::transmute::<libc::sockaddr_in, libc::sockaddr>(address);
-        libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFADDR, &request);
-    }
 }

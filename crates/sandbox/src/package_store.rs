@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use diagnostic::Advise;
 
 use crate::view::View;
-use crate::{Access, Spec, environment, libraries};
+use crate::{Access, Account, Mount, Spec, environment, libraries};
 
 struct Store {
     folder: &'static str,
@@ -29,20 +29,17 @@ pub(crate) fn holds(path: &Path) -> bool {
     STORES.iter().any(|store| path.starts_with(store.folder))
 }
 
-/// Call it last: the closure is that of whatever has been looked up for the view.
-pub(crate) fn add(view: &mut View, spec: &Spec) -> Result<()> {
+/// Call it last: the closure is that of whatever has been looked up for the view, and of `also`.
+pub(crate) fn add(
+    view: &mut View,
+    account: &Account,
+    named: &[Mount],
+    also: impl Fn() -> Vec<PathBuf>,
+) -> Result<()> {
     let is_named =
-        |store: &Store| spec.mounts.iter().any(|mount| Path::new(store.folder).starts_with(&mount.target));
+        |store: &Store| named.iter().any(|mount| Path::new(store.folder).starts_with(&mount.target));
     for store in STORES.iter().filter(|store| Path::new(store.folder).is_dir() && !is_named(store)) {
-        let mut wanted = libraries::loaded()?;
-        wanted.extend(
-            FIXED_PATHS.map(PathBuf::from).into_iter().chain([spec.directory.join(".venv/bin/python")]),
-        );
-        for (_, value) in environment::variables(spec) {
-            let value = value.to_string_lossy();
-            let paths = value.split([' ', ':', '=', ',']).filter_map(|word| Some(&word[word.find('/')?..]));
-            wanted.extend(paths.map(PathBuf::from));
-        }
+        let wanted = also();
         let leads_there =
             |path: &&PathBuf| path.canonicalize().is_ok_and(|real| real.starts_with(store.folder));
         wanted.iter().filter(leads_there).for_each(|path| drop(view.resolve(path)));
@@ -53,7 +50,7 @@ pub(crate) fn add(view: &mut View, spec: &Spec) -> Result<()> {
         let roots: BTreeSet<_> = view.resolved().filter_map(item).collect();
         if !roots.is_empty() {
             let closure = store
-                .closure(&roots, spec)
+                .closure(&roots, account)
                 .with_context(|| format!("could not find what your programs need of {}", store.folder));
             let closure = closure.hint(format!(
                 "`--mount {}` shows all of it, with any sources that it holds",
@@ -65,15 +62,26 @@ pub(crate) fn add(view: &mut View, spec: &Spec) -> Result<()> {
     Ok(())
 }
 
+/// What a sandbox needs beside its PATH: the guest's own libraries, and what its variables name.
+pub(crate) fn needed_by(spec: &Spec) -> Vec<PathBuf> {
+    let mut paths: Vec<_> = libraries::loaded().into_iter().map(|(path, _)| path).collect();
+    paths.extend(FIXED_PATHS.map(PathBuf::from).into_iter().chain([spec.directory.join(".venv/bin/python")]));
+    for (_, value) in environment::variables(spec) {
+        let value = value.to_string_lossy();
+        let words = value.split([' ', ':', '=', ',']);
+        paths.extend(words.filter_map(|word| Some(PathBuf::from(&word[word.find('/')?..]))));
+    }
+    paths
+}
+
 impl Store {
-    fn closure(&self, roots: &BTreeSet<PathBuf>, spec: &Spec) -> Result<String> {
+    fn closure(&self, roots: &BTreeSet<PathBuf>, account: &Account) -> Result<String> {
         let system = ["/run/current-system/sw/bin", "/nix/var/nix/profiles/default/bin"];
         let installed = system
             .into_iter()
             .map(|folder| Path::new(folder).join(self.program))
             .find(|program| program.exists());
-        let program = spec
-            .account
+        let program = account
             .find(self.program)
             .or(installed)
             .with_context(|| format!("{} is not on the PATH", self.program))?;

@@ -50,8 +50,8 @@ impl CommandLine {
         let arguments: Vec<_> = words.iter().map(|word| word.as_ptr()).chain([std::ptr::null()]).collect();
         let (errors, complaints) = io::pipe()?;
         let start = || {
-            // Its own process group keeps the terminal's Ctrl-C for us to handle.
-            rustix::process::setpgid(None, None)?;
+            // Its own session keeps it from the terminal, and the terminal's Ctrl-C for us to handle.
+            rustix::process::setsid()?;
             rustix::process::chdir(c"/")?;
             rustix::stdio::dup2_stdin(input)?;
             rustix::stdio::dup2_stdout(&complaints)?;

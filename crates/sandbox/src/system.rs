@@ -1,6 +1,8 @@
 //! The operating system inside a sandbox: the host's programs, and almost nothing of its `/etc`.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
+
+use wire::network::HOST_NAME;
 
 use crate::view::{Content, View};
 use crate::{Access, Account};
@@ -26,12 +28,20 @@ const SETTINGS: &[&str] = &[
     "ssl/openssl.cnf",
 ];
 
-pub(crate) const HOST_NAME: &str = "steading";
+pub(crate) fn add_programs(view: &mut View) {
+    PROGRAMS.iter().for_each(|folder| view.show(Path::new(folder), Access::ReadOnly));
+}
+
+pub(crate) fn hosts() -> (PathBuf, String) {
+    ("/etc/hosts".into(), format!("127.0.0.1 localhost {HOST_NAME}\n::1 localhost\n"))
+}
+
+pub(crate) fn git_identity() -> (PathBuf, String) {
+    ("/etc/gitconfig".into(), "[user]\n\tname = steading\n\temail = steading@localhost\n".into())
+}
 
 pub(crate) fn add(view: &mut View, account: &Account) {
-    for folder in PROGRAMS {
-        view.show(Path::new(folder), Access::ReadOnly);
-    }
+    add_programs(view);
     let etc = Path::new("/etc");
     for name in SETTINGS {
         view.show_setting(&etc.join(name));
@@ -48,9 +58,8 @@ pub(crate) fn add(view: &mut View, account: &Account) {
     let files = [
         ("passwd", format!("{name}:x:{uid}:{gid}::{home}:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n")),
         ("group", format!("{name}:x:{gid}:\nnogroup:x:65534:\n")),
-        ("hosts", format!("127.0.0.1 localhost {HOST_NAME}\n::1 localhost\n")),
         ("nsswitch.conf", "hosts: files dns\n".to_owned()),
-        ("gitconfig", "[user]\n\tname = steading\n\temail = steading@localhost\n".to_owned()),
     ];
-    view.files.extend(files.map(|(name, text)| (etc.join(name), Content::Text(text))));
+    let files = files.map(|(name, text)| (etc.join(name), text)).into_iter().chain([hosts(), git_identity()]);
+    view.files.extend(files.map(|(path, text)| (path, Content::Text(text))));
 }

@@ -14,15 +14,23 @@ const MISE_TABLES: &[&str] = &["alias", "tools"];
 
 /// Each file's path on the host, and its text for the sandbox.
 pub(crate) fn without_credentials(account: &Account) -> Vec<(PathBuf, String)> {
-    let home = &account.home;
-    let cargo = account.variable("CARGO_HOME").map_or(home.join(".cargo"), Path::to_owned);
+    let cargo = account.variable("CARGO_HOME").map_or(account.home.join(".cargo"), Path::to_owned);
+    copies(&account.home, &cargo, CARGO_TABLES)
+}
+
+/// For an image, which lacks the linkers and wrappers that cargo's other tables may name.
+pub(crate) fn registries(account: &Account) -> Vec<(PathBuf, String)> {
+    copies(&account.home, &account.home.join(".cargo"), &["registries", "source"])
+}
+
+fn copies(home: &Path, cargo: &Path, cargo_tables: &[&str]) -> Vec<(PathBuf, String)> {
     let copy = |path: PathBuf, filter: &dyn Fn(&str) -> Option<String>| {
         let text = filter(std::fs::read_to_string(&path).ok()?.trim_start_matches('\u{feff}'))?;
         Some((path, text)).filter(|(_, text)| !text.is_empty())
     };
     let files = [
-        copy(cargo.join("config.toml"), &|text| tables(text, CARGO_TABLES)),
-        copy(cargo.join("config"), &|text| tables(text, CARGO_TABLES)),
+        copy(cargo.join("config.toml"), &|text| tables(text, cargo_tables)),
+        copy(cargo.join("config"), &|text| tables(text, cargo_tables)),
         copy(home.join(".config/mise/config.toml"), &|text| tables(text, MISE_TABLES)),
         copy(home.join(".npmrc"), &|text| Some(npm_registries(text))),
         copy("/etc/pip.conf".into(), &pip_indexes),

@@ -52,6 +52,11 @@ pub enum Event {
         request: String,
         meaning: String,
     },
+    /// The end of a virtual machine's console, or of its VMM's log.
+    MachineLog {
+        source: String,
+        text: String,
+    },
     /// The workspace's changes are now kept on the host.
     Checkpoint {
         files: usize,

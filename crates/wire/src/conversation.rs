@@ -41,6 +41,8 @@ pub struct Place {
     pub output: String,
     pub date: String,
     pub isolated: bool,
+    /// The system is an image's, not the user's.
+    pub has_image: bool,
     pub in_place: bool,
     pub is_repository: bool,
     pub has_network: bool,

@@ -7,6 +7,7 @@ pub mod conversation;
 pub mod frame;
 pub mod limits;
 pub mod link;
+pub mod machine;
 pub mod network;
 pub mod path;
 pub mod process;
@@ -41,6 +42,15 @@ pub enum Open {
     Quiesce,
     /// Then batches of [`checkpoint::Known`] from the host, and [`checkpoint::Found`] from the guest.
     Checkpoint(checkpoint::Survey),
+    Deliver(machine::Delivery),
+    /// Answered with [`machine::Stamps`], for `files` below `root` and for git's metadata in `repositories`.
+    Stamps {
+        root: OsString,
+        files: Vec<path::RelativePath>,
+        repositories: Vec<OsString>,
+    },
+    /// Answered with a tar stream of the root file system.
+    Export,
 }
 
 pub type Ack = Result<(), String>;
@@ -57,6 +67,31 @@ pub struct Setup {
     pub forwarded: Vec<(String, std::net::SocketAddr)>,
     /// Set where the broker itself listens on the sandbox's loopback. Otherwise the guest relays.
     pub proxy_port: Option<u16>,
+    /// The words that run the guest inside.
+    pub guest: Vec<String>,
+    /// Set where the root is an image's, and commands run as its root user.
+    pub image: Option<ImageSetup>,
+    pub machine: Option<machine::Machine>,
+}
+
+/// What the guest adds to an image.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ImageSetup {
+    pub folders: Vec<OsString>,
+    pub files: Vec<ImageFile>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ImageFile {
+    pub path: OsString,
+    pub text: String,
+    /// Otherwise the image's own stays.
+    pub replaces: bool,
+}
+
+/// Words as a shell would need them.
+pub fn shell_line(words: &[String]) -> String {
+    words.iter().map(|word| format!("'{}'", word.replace('\'', r"'\''"))).collect::<Vec<_>>().join(" ")
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]

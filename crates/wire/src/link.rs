@@ -12,7 +12,7 @@ use tokio_util::compat::{Compat, FuturesAsyncReadCompatExt, TokioAsyncReadCompat
 use crate::limits;
 
 /// Raised whenever a message changes. Host and guest must agree exactly.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 const MAGIC: &[u8; 8] = b"steading";
 
 /// Poll both directions of a stream from one task: they share a waker.
@@ -73,6 +73,13 @@ impl Link {
         let (reply, stream) = oneshot::channel();
         self.requests.send(reply).await.map_err(|_| closed())?;
         stream.await.map_err(|_| closed())
+    }
+
+    /// Opens a stream, and sends the message that says what it is for.
+    pub async fn request(&self, message: &impl serde::Serialize) -> io::Result<Stream> {
+        let mut stream = self.open().await?;
+        crate::frame::send(&mut stream, message).await?;
+        Ok(stream)
     }
 }
 

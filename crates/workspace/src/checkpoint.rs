@@ -100,7 +100,7 @@ impl Storage {
     }
 }
 
-async fn patiently<T>(step: impl Future<Output = io::Result<T>>) -> Result<T> {
+pub(crate) async fn patiently<T>(step: impl Future<Output = io::Result<T>>) -> Result<T> {
     Ok(timeout(limits::CHECKPOINT_SILENCE, step).await.context("the guest stopped answering")??)
 }
 

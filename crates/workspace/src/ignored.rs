@@ -1,5 +1,6 @@
 //! Ignored folders: dependencies and build output. They go in so that builds are warm.
 
+use std::collections::BTreeSet;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -9,8 +10,8 @@ use sandbox::secret_files::{self, Among};
 use wire::path::RelativePath;
 use worktree::Kind;
 
-use crate::Plan;
 use crate::copy::{copy_entry, finish_folder};
+use crate::{Plan, dependencies};
 
 /// An overlay costs about as much as copying this many files, and cannot be renamed or removed.
 const OVERLAY_ENTRIES: u64 = 200;
@@ -27,13 +28,24 @@ pub(crate) struct Below {
     pub(crate) secrets: Vec<RelativePath>,
     /// The folders that hold a `.git`.
     pub(crate) git_folders: Vec<PathBuf>,
+    /// The `node_modules` that hold compiled code.
+    pub(crate) compiled: BTreeSet<RelativePath>,
 }
 
 impl Below {
     pub(crate) fn joined(mut self, other: Self) -> Self {
         self.secrets.extend(other.secrets);
         self.git_folders.extend(other.git_folders);
+        self.compiled.extend(other.compiled);
         self
+    }
+
+    /// What a sandbox must not get. A clone among the dependencies may have a token in its config.
+    pub(crate) fn hidden(&self, root: &Path) -> impl Iterator<Item = PathBuf> {
+        self.secrets
+            .iter()
+            .map(|secret| root.join(secret))
+            .chain(self.git_folders.iter().map(|clone| clone.join(".git")))
     }
 }
 
@@ -82,6 +94,7 @@ pub(crate) fn explore(plan: &Plan, folder: &RelativePath, copy: Option<&Path>) -
             below.git_folders.extend((name == ".git").then(|| source.clone()));
             continue;
         };
+        below.compiled.extend(dependencies::holding_compiled(&path));
         let is_secret = kind.is_dir() && secret_files::is_secret_folder(path.name())
             || kind.is_file() && secret_files::is_secret_file(&entry.path(), among);
         if is_secret && !plan.is_included(&path) {

@@ -15,6 +15,8 @@ use crate::storage;
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Manifest {
     pub backend: Backend,
+    /// The id of the sandbox's image.
+    pub image: Option<String>,
     pub in_place: bool,
     pub(crate) project: PathBuf,
     /// The workspace, as the guest sees it.
@@ -39,5 +41,13 @@ impl Storage {
     /// `None` before the copy is complete, when no command can have run, and after it was removed.
     pub fn manifest(&self) -> Result<Option<Manifest>> {
         storage::load(&self.manifest_file())
+    }
+
+    pub fn has_manifest(&self) -> bool {
+        self.manifest_file().exists()
+    }
+
+    pub(crate) fn save_manifest(&self, manifest: &Manifest) -> Result<()> {
+        storage::save(&self.manifest_file(), manifest, storage::Survives::Kill)
     }
 }

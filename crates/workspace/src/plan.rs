@@ -19,8 +19,7 @@ use crate::manifest::{Manifest, Source};
 use crate::project::{locate, relative_to};
 use crate::repository::{Listing, Repository};
 use crate::scan::{Contents, Scan};
-use crate::storage::{self, Survives};
-use crate::{Project, Storage, in_place};
+use crate::{Parcel, Project, Storage, dependencies, in_place};
 
 const OBJECTS_INSIDE: &str = "/run/steading/objects";
 /// Fewer files than this are not worth handing to another thread.
@@ -29,6 +28,8 @@ const FILES_PER_TASK: usize = 32;
 #[derive(Debug, Clone)]
 pub struct Options {
     pub backend: Backend,
+    /// Its id. The host's toolchains are then absent.
+    pub image: Option<String>,
     pub in_place: bool,
     /// Paths below the root that go in although they look like secrets.
     pub include: Vec<PathBuf>,
@@ -44,6 +45,8 @@ pub struct Plan {
     foreign: Vec<RelativePath>,
     /// The ignored folders that are mounted and not copied.
     overlaid: Vec<RelativePath>,
+    /// The ignored folders that stay out, each with the reason.
+    left_out: Vec<(RelativePath, &'static str)>,
     /// In place, secrets must be known before the start, since only a mount can cover them.
     pub(crate) covered: Below,
 }
@@ -56,6 +59,10 @@ pub struct Filled {
     /// They went in, since history holds them anyway.
     pub tracked_secrets: Vec<String>,
     pub warnings: Vec<String>,
+    /// The dependencies that need installing again, each with the reason.
+    pub to_install: Vec<String>,
+    /// For a virtual machine: what is still to be delivered.
+    pub parcels: Vec<Parcel>,
 }
 
 enum Placed {
@@ -100,6 +107,7 @@ impl Plan {
             contents,
             foreign,
             overlaid: Vec::new(),
+            left_out: Vec::new(),
             covered: Below::default(),
         };
         plan.admit_included_folders();
@@ -107,7 +115,14 @@ impl Plan {
         if plan.options.in_place {
             in_place::prepare(&mut plan)?;
         } else if plan.options.backend.isolates() {
-            plan.overlaid = ignored::worth_overlaying(&plan.root, plan.ignored_folders().collect());
+            if plan.options.image.is_some() {
+                let is_machine = plan.options.backend.is_machine();
+                let reason = |folder: &RelativePath| {
+                    Some((folder.clone(), dependencies::why_out(&plan.root.join(folder), is_machine)?))
+                };
+                plan.left_out = plan.ignored_folders().filter_map(reason).collect();
+            }
+            plan.overlaid = ignored::worth_overlaying(&plan.root, plan.admitted_folders().collect());
         }
         Ok(plan)
     }
@@ -134,10 +149,12 @@ impl Plan {
     pub fn mounts(&self) -> Vec<Mount> {
         let overlay =
             |folder| Mount::new(self.root.join(folder), self.root.join(folder), Access::CopyOnWrite);
-        self.essential_mounts().into_iter().chain(self.overlaid.iter().map(overlay)).collect()
+        // A machine gets them as plain folders.
+        let overlaid = self.overlaid.iter().filter(|_| !self.options.backend.is_machine());
+        self.essential_mounts().into_iter().chain(overlaid.map(overlay)).collect()
     }
 
-    /// No command may run before this returns.
+    /// No command may run before this returns, nor before a machine has had its delivery.
     pub fn fill(mut self) -> Result<Filled> {
         let originals = Originals::create(self.storage.originals())?;
         let ignored_files = self.contents.ignored.iter().filter(|(_, kind)| *kind != Kind::Folder);
@@ -168,7 +185,8 @@ impl Plan {
                 Placed::Unreadable => unreadable.push((*path).clone()),
             }
         }
-        withheld.extend(below?.secrets.iter().chain(&self.covered.secrets).cloned());
+        let below = below?;
+        withheld.extend(below.secrets.iter().chain(&self.covered.secrets).cloned());
         withheld.sort_by_key(|path| (path.ancestors().count(), path.clone()));
         withheld.dedup();
 
@@ -191,6 +209,7 @@ impl Plan {
 
         let manifest = Manifest {
             backend: self.options.backend,
+            image: self.options.image.clone(),
             in_place: self.options.in_place,
             root_inside: self.inside(&self.root),
             essential_mounts: self.essential_mounts(),
@@ -203,8 +222,38 @@ impl Plan {
             ignored,
             withheld,
         };
-        storage::save(&self.storage.manifest_file(), &manifest, Survives::Kill)?;
-        Ok(Filled { manifest, withheld: names, tracked_secrets: self.tracked_secrets(), warnings })
+        let mut parcels = Vec::new();
+        if self.options.backend.is_machine() {
+            parcels.extend(manifest.essential_mounts.iter().map(|mount| Parcel::of(mount, Vec::new())));
+            let parcel = |folder: PathBuf| {
+                Parcel::of(
+                    &Mount::new(&folder, &folder, Access::Writable),
+                    below.hidden(&self.root).collect(),
+                )
+            };
+            parcels.extend(self.overlaid.iter().map(|folder| parcel(self.root.join(folder))));
+        } else {
+            self.storage.save_manifest(&manifest)?;
+        }
+        let compiled = below
+            .compiled
+            .iter()
+            .filter(|_| self.options.image.is_some())
+            .map(|folder| (folder, dependencies::COMPILED));
+        let reasons = self.left_out.iter().map(|(folder, reason)| (folder, *reason)).chain(compiled);
+        let to_install = reasons.map(|(folder, reason)| format!("{folder}/ ({reason})")).collect();
+        Ok(Filled {
+            manifest,
+            withheld: names,
+            tracked_secrets: self.tracked_secrets(),
+            warnings,
+            to_install,
+            parcels,
+        })
+    }
+
+    fn admitted_folders(&self) -> impl Iterator<Item = &RelativePath> {
+        self.ignored_folders().filter(|folder| !self.left_out.iter().any(|(out, _)| out == *folder))
     }
 
     pub(crate) fn ignored_folders(&self) -> impl Iterator<Item = &RelativePath> {
@@ -249,16 +298,14 @@ impl Plan {
     }
 
     fn fill_ignored_folders(&self) -> Result<Below> {
-        let folders: Vec<_> = self.ignored_folders().filter(|_| !self.options.in_place).collect();
+        let folders: Vec<_> = self.admitted_folders().filter(|_| !self.options.in_place).collect();
         let fill = |folder: &&RelativePath| {
             if !self.overlaid.contains(folder) {
                 return ignored::explore(self, folder, Some(&self.storage.copy()));
             }
             let below = ignored::explore(self, folder, None)?;
             let lower = self.root.join(folder);
-            // A clone among the dependencies may have a token in its config.
-            let metadata = below.git_folders.iter().map(|clone| clone.join(".git"));
-            for hidden in below.secrets.iter().map(|secret| self.root.join(secret)).chain(metadata) {
+            for hidden in below.hidden(&self.root).filter(|_| !self.options.backend.is_machine()) {
                 sandbox::hide_in_overlay(&self.storage.sandbox(), &lower, hidden.strip_prefix(&lower)?)?;
             }
             fs_err::create_dir_all(self.storage.copy().join(folder))?;

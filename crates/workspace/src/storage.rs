@@ -39,6 +39,11 @@ impl Storage {
         self.workspace().join("output")
     }
 
+    /// A virtual machine's own disk, which holds its workspace.
+    pub fn disk(&self) -> PathBuf {
+        self.workspace().join("disk")
+    }
+
     /// Exists if the real folder was compared only after a crash, when the user may have changed it too.
     pub fn late_mark(&self) -> PathBuf {
         self.folder.join("recovered-late")

@@ -122,7 +122,7 @@ impl Ticket {
             return Some(self.deny(Denial::private(host)));
         }
         let mut summary = Report::of(error).summary();
-        self.gate.keyring().scrubber().scrub(&mut summary);
+        self.gate.scrub(&mut summary);
         self.completion.error = Some(summary);
         None
     }

@@ -1,0 +1,54 @@
+//! The host's own downloads, such as an image's layers. They belong to no sandbox, so no rule speaks of them.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use http::{HeaderMap, Request, Response, header};
+use hyper::body::Incoming;
+use url::Url;
+
+use super::{PrivateAddress, Reach, Upstream, whole_body};
+use crate::policy::place::Origin;
+
+const REDIRECTS: usize = 10;
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
+
+impl Upstream {
+    /// Follows redirects, and takes a login to no other place. `named` is what the user asked for: unless
+    /// that is private, no server can lead this to a private address.
+    pub async fn get(&self, url: &Url, mut headers: HeaderMap, named: &Url) -> Result<Response<Incoming>> {
+        headers.insert(header::USER_AGENT, concat!("steading/", env!("CARGO_PKG_VERSION")).try_into()?);
+        let mut url = url.clone();
+        for _ in 0..REDIRECTS {
+            ensure!(
+                url.scheme() == "https" || named.scheme() == url.scheme(),
+                "{} leads to a place without TLS",
+                named.authority()
+            );
+            let may_be_private = url.host() == named.host() || self.is_private(named).await;
+            let mut request = Request::get(url.as_str()).body(whole_body(""))?;
+            *request.headers_mut() = headers.clone();
+            let sending = self.send(request, if may_be_private { Reach::Anywhere } else { Reach::Public });
+            let response =
+                tokio::time::timeout(ANSWER_TIMEOUT, sending).await.context("no answer came").flatten();
+            let response = response.with_context(|| format!("could not reach {}", url.authority()))?;
+            let Some(location) =
+                response.headers().get(header::LOCATION).filter(|_| response.status().is_redirection())
+            else {
+                return Ok(response);
+            };
+            let next = url.join(location.to_str()?)?;
+            if next.origin() != std::mem::replace(&mut url, next).origin() {
+                headers.remove(header::AUTHORIZATION);
+            }
+        }
+        bail!("{} redirects more than {REDIRECTS} times", named.authority())
+    }
+
+    async fn is_private(&self, url: &Url) -> bool {
+        let Some(origin) = url.as_str().parse().ok().and_then(|uri| Origin::of(&uri).ok()) else {
+            return false;
+        };
+        self.checked_address(&origin, Reach::Public).await.is_err_and(|error| error.is::<PrivateAddress>())
+    }
+}

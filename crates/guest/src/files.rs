@@ -1,0 +1,73 @@
+//! Files that cross the link, for a sandbox that shares no folder with the host or runs in an image.
+
+use std::ffi::OsString;
+use std::fs::Metadata;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use tree::Tree;
+use wire::checkpoint::Stamp;
+use wire::link::Stream;
+use wire::machine::{Delivery, Stamps};
+use wire::path::RelativePath;
+use wire::{Ack, ImageFile, frame};
+
+use crate::machine;
+use crate::processes::Processes;
+
+/// Returns the paths that it wrote.
+pub(crate) fn furnish(files: &[ImageFile], folders: &[OsString]) -> Result<Vec<PathBuf>> {
+    folders.iter().try_for_each(fs_err::create_dir_all)?;
+    let mut written = Vec::new();
+    for ImageFile { path, text, replaces } in files {
+        let path = Path::new(path);
+        match path.symlink_metadata() {
+            Ok(_) if !replaces => continue,
+            // It may be a link to anywhere.
+            Ok(_) => fs_err::remove_file(path)?,
+            Err(_) => path.parent().map_or(Ok(()), fs_err::create_dir_all)?,
+        }
+        fs_err::write(path, text)?;
+        written.push(path.to_owned());
+    }
+    Ok(written)
+}
+
+pub(crate) async fn take_delivery(
+    delivery: Delivery,
+    mut stream: Stream,
+    processes: &Processes,
+) -> Result<()> {
+    let taking = async {
+        tree::receive(&mut stream, u64::MAX, |archive| Tree::at(Path::new("/"))?.unpack(archive)).await?;
+        delivery.read_only.iter().try_for_each(|path| machine::make_read_only(Path::new(path)))?;
+        // From here on the host takes a missing file for a deleted one, even after a crash.
+        processes.flush().await;
+        anyhow::Ok(())
+    };
+    let taken: Ack =
+        taking.await.map_err(|error| processes.exhausted().unwrap_or_else(|| format!("{error:#}")));
+    Ok(frame::send(&mut stream, &taken).await?)
+}
+
+pub(crate) fn stamps(root: &Path, files: &[RelativePath], repositories: &[OsString]) -> Stamps {
+    let stamp = |file| root.join(file).symlink_metadata().ok().map(|metadata| Stamp::of(&metadata));
+    Stamps {
+        files: files.iter().map(stamp).collect(),
+        repositories: repositories.iter().map(|git_dir| worktree::fingerprint(Path::new(git_dir))).collect(),
+    }
+}
+
+/// Sends the root file system, without other mounts or what [`furnish`] wrote.
+pub(crate) async fn export(mut stream: Stream, furnished: Vec<PathBuf>) -> Result<()> {
+    let root = Path::new("/");
+    let device = root.metadata()?.dev();
+    let admits = move |path: &Path, metadata: &Metadata| {
+        // On an overlay, only folders have its device number.
+        let is_mounted = metadata.is_dir() && metadata.dev() != device;
+        let is_ours = path.starts_with("/run/steading") || furnished.iter().any(|file| file == path);
+        !is_mounted && !is_ours
+    };
+    tree::send(&mut stream, move |packer| packer.add(root, root, &admits)).await
+}

@@ -1,0 +1,62 @@
+//! The guest as the first process of a virtual machine. No image needs an init system of its own.
+
+mod door;
+pub(crate) mod modules;
+mod root;
+pub(crate) mod upkeep;
+
+use std::io::Write;
+use std::os::fd::AsRawFd;
+use std::path::Path;
+use std::time::UNIX_EPOCH;
+
+use anyhow::{Context, Result, ensure};
+use rustix::process::{Resource, Rlimit};
+use rustix::system::RebootCommand;
+use rustix::time::{ClockId, Timespec};
+use wire::machine::Machine;
+
+use self::door::Door;
+pub(crate) use self::root::{DISK, make_read_only};
+
+/// From linux/random.h.
+const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
+const OPEN_FILES: Rlimit = Rlimit { current: Some(65_536), maximum: Some(1 << 20) };
+
+pub(crate) fn main(transport: &str) -> Result<()> {
+    ensure!(rustix::process::getpid().is_init(), "this is only for the first process of a virtual machine");
+    if let Err(error) = run(transport) {
+        eprintln!("steading: {error:#}");
+    }
+    // Merely exiting would bury that line under a kernel panic.
+    let _ = rustix::termios::tcdrain(std::io::stderr());
+    Ok(rustix::system::reboot(RebootCommand::Restart)?)
+}
+
+fn run(transport: &str) -> Result<()> {
+    root::enter()?;
+    wire::network::raise_loopback().context("could not bring up the loopback device")?;
+    rustix::system::sethostname(wire::network::HOST_NAME.as_bytes())?;
+    rustix::process::setrlimit(Resource::Nofile, OPEN_FILES)?;
+    // Commands are root here. Without this capability they can neither trace the guest nor borrow its link.
+    rustix::thread::remove_capability_from_bounding_set(rustix::thread::CapabilitySet::SYS_PTRACE)?;
+    let door = Door::new(transport)?;
+    println!("steading: booted Linux {}", rustix::system::uname().release().to_string_lossy());
+    crate::on_runtime(async {
+        // A link that closes before any set-up was the host's look before it took a snapshot.
+        while !crate::serve(door.open()?).await? {}
+        Ok(())
+    })
+}
+
+/// Call it before any command runs.
+pub(crate) fn become_own(machine: &Machine) -> Result<()> {
+    let time = Timespec::try_from(machine.time.duration_since(UNIX_EPOCH)?)?;
+    rustix::time::clock_settime(ClockId::Realtime, time).context("could not set the clock")?;
+    let mut random = fs_err::OpenOptions::new().write(true).open("/dev/urandom")?;
+    random.write_all(&machine.seed)?;
+    // SAFETY: this request takes no argument.
+    let reseeded = unsafe { libc::ioctl(random.as_raw_fd(), RNDRESEEDCRNG) };
+    ensure!(reseeded == 0, "could not reseed the random numbers");
+    machine.folders.iter().try_for_each(|folder| root::back_with_disk(Path::new(folder)))
+}

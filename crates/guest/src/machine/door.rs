@@ -1,0 +1,74 @@
+//! Where a virtual machine's link comes from. The host listens for nothing, so a command finds nobody to call.
+
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::{Mode, OFlags};
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::unix::pipe;
+use wire::machine::{OVER_VSOCK, VSOCK_PORT};
+
+const PORT_PAUSE: Duration = Duration::from_millis(2);
+
+pub(super) enum Door {
+    /// A listener outlives a snapshot, which no connection does.
+    Vsock(OwnedFd),
+    Serial,
+}
+
+impl Door {
+    pub(super) fn new(transport: &str) -> Result<Self> {
+        if transport != OVER_VSOCK {
+            return Ok(Self::Serial);
+        }
+        let listener =
+            rustix::net::socket_with(AddressFamily::VSOCK, SocketType::STREAM, SocketFlags::CLOEXEC, None)
+                .context("the kernel has no vsock")?;
+        let address = libc::sockaddr_vm {
+            svm_family: libc::AF_VSOCK as _,
+            svm_reserved1: 0,
+            svm_port: VSOCK_PORT,
+            svm_cid: libc::VMADDR_CID_ANY,
+            svm_zero: [0; 4],
+        };
+        // SAFETY: the address is whole and outlives the call, which only reads it.
+        let bound = unsafe {
+            libc::bind(listener.as_raw_fd(), (&raw const address).cast(), size_of_val(&address) as _)
+        };
+        ensure!(bound == 0, "could not listen for the host: {}", std::io::Error::last_os_error());
+        rustix::net::listen(&listener, 4)?;
+        Ok(Self::Vsock(listener))
+    }
+
+    /// Blocks until the host is there.
+    pub(super) fn open(&self) -> Result<impl AsyncRead + AsyncWrite + Unpin + Send + use<>> {
+        let link = match self {
+            Self::Vsock(listener) => {
+                rustix::net::accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?
+            }
+            Self::Serial => loop {
+                match serial_port() {
+                    Some(port) => break port,
+                    None => std::thread::sleep(PORT_PAUSE),
+                }
+            },
+        };
+        let output = pipe::Sender::from_owned_fd_unchecked(link.try_clone()?)?;
+        Ok(tokio::io::join(pipe::Receiver::from_owned_fd_unchecked(link)?, output))
+    }
+}
+
+/// The port appears a moment after its driver, and until the host has said that it is there, it reads as closed.
+fn serial_port() -> Option<OwnedFd> {
+    let mut devices = std::fs::read_dir("/dev").ok()?.flatten();
+    let port = devices.find(|device| device.file_name().as_encoded_bytes().starts_with(b"vport"))?;
+    let port =
+        rustix::fs::open(port.path(), OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())
+            .ok()?;
+    let mut state = [PollFd::new(&port, PollFlags::OUT)];
+    poll(&mut state, Some(&Timespec::default())).ok()?;
+    (!state[0].revents().contains(PollFlags::HUP)).then_some(port)
+}

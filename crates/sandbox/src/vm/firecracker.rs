@@ -1,0 +1,196 @@
+//! The Firecracker back end. An image boots once; after that, sandboxes start from its snapshot.
+
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use diagnostic::problem;
+use http_body_util::{BodyExt, Limited};
+use hyper_util::rt::TokioIo;
+use rustix::fs::{Mode, OFlags};
+use serde_json::{Value, json};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
+use wire::link::{Incoming, Link, Side};
+use wire::machine::{OVER_VSOCK, VSOCK_PORT};
+
+use super::jail::Jail;
+use super::snapshot::Snapshot;
+use super::{INITRAMFS, KERNEL, Monitor, OWN_DISK, Plan, SHARED_DISKS, Started, arch, check_kvm, disk};
+use crate::{Access, Account, Mount};
+
+/// Before it, vsock can die in a restored machine.
+const LEAST_VERSION: [u32; 3] = [1, 16, 1];
+const BOOT_TIMEOUT: Duration = Duration::from_secs(30);
+const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(120);
+const RETRY_PAUSE: Duration = Duration::from_millis(2);
+const ANSWER_BYTES: usize = 16 << 10;
+
+/// The one folder that Firecracker can write to.
+const SOCKETS: &str = "/vm/sockets";
+const STATE: &str = "/vm/state";
+const MEMORY: &str = "/vm/memory";
+
+/// Returns its version, if that is recent enough.
+pub fn check_version(account: &Account, program: &Path) -> Result<String> {
+    let said = Jail::new(account, program)
+        .run(&["--version"])
+        .with_context(|| format!("could not run {}", program.display()))?;
+    let version = said.split_whitespace().nth(1).unwrap_or_default().trim_start_matches('v');
+    let numbers: Vec<u32> = version.split(['.', '-']).map_while(|number| number.parse().ok()).collect();
+    if numbers[..] < LEAST_VERSION[..] {
+        let least = LEAST_VERSION.map(|number| number.to_string()).join(".");
+        return Err(problem(
+            format!(
+                "{} is Firecracker {version:.20}, and steading needs {least} or later",
+                program.display()
+            ),
+            "`steading doctor --fix` installs it; unset `firecracker` under [vm] to use that copy",
+        ));
+    }
+    Ok(version.to_owned())
+}
+
+pub(super) async fn start(plan: &Plan<'_>) -> Result<Started> {
+    if plan.vm.uses_snapshot && !plan.vm.disk.exists() {
+        let snapshot = Snapshot::of(plan)?;
+        if let Some(draft) = snapshot.draft().await? {
+            take_snapshot(plan, &draft.files).await?;
+            draft.keep()?;
+        }
+        // It may be damaged, or from another processor. The next start makes a new one.
+        match restore(plan, &snapshot).await {
+            Ok(started) => return Ok(started),
+            Err(_) => snapshot.discard(&plan.vm.disk)?,
+        }
+    }
+    boot(plan, &plan.vm.disk, &[]).await.map(|(started, _)| started)
+}
+
+async fn boot(plan: &Plan<'_>, own_disk: &Path, more: &[Mount]) -> Result<(Started, Sockets)> {
+    check_version(&plan.spec.account, &plan.vm.monitor)?;
+    let (mut jail, _initramfs) = plan.boot_jail(own_disk)?;
+    more.iter().for_each(|mount| jail.mount(mount.clone()));
+    let drive = |(n, path): (usize, &str)| json!({ "drive_id": format!("d{n}"), "path_on_host": path, "is_root_device": false, "is_read_only": path != OWN_DISK });
+    let kernel_arguments = plan.kernel_arguments(arch::FIRECRACKER_REBOOT, OVER_VSOCK);
+    let config = json!({
+        "boot-source": { "kernel_image_path": KERNEL, "initrd_path": INITRAMFS, "boot_args": kernel_arguments },
+        "drives": SHARED_DISKS.into_iter().chain([OWN_DISK]).enumerate().map(drive).collect::<Vec<_>>(),
+        // Tracking lets a snapshot hold only the pages that were written.
+        "machine-config": { "vcpu_count": plan.vm.cpus, "mem_size_mib": plan.memory_mib(), "track_dirty_pages": !more.is_empty() },
+        "vsock": { "guest_cid": 3, "uds_path": format!("{SOCKETS}/vsock") },
+        "balloon": { "amount_mib": 0, "deflate_on_oom": true, "free_page_reporting": true },
+    });
+    let sockets = Sockets::new(plan)?;
+    fs_err::write(sockets.0.path().join("config"), config.to_string())?;
+    let mut monitor = sockets.spawn(jail, &["--config-file", &format!("{SOCKETS}/config")])?;
+    let link = monitor.attend(BOOT_TIMEOUT, sockets.link()).await?;
+    Ok(((monitor, link), sockets))
+}
+
+/// Of a guest that has booted and has been told nothing: no workspace, no certificate, no placeholder.
+async fn take_snapshot(plan: &Plan<'_>, snapshot: &Snapshot) -> Result<()> {
+    // Made here and bound one by one, so that the VMM cannot put links in their place.
+    let files = snapshot.mounts([STATE, MEMORY], Access::Writable);
+    files.iter().try_for_each(|file| fs_err::write(&file.source, ""))?;
+    let ((mut monitor, (link, mut incoming)), sockets) = boot(plan, &snapshot.disk(), &files).await?;
+    let taking = async {
+        drop(link);
+        incoming.next().await;
+        sockets.call("PATCH", "/vm", json!({ "state": "Paused" })).await?;
+        let request = json!({ "snapshot_type": "Diff", "snapshot_path": STATE, "mem_file_path": MEMORY });
+        sockets.call("PUT", "/snapshot/create", request).await
+    };
+    monitor.attend(SNAPSHOT_TIMEOUT, taking).await.context("could not take the image's snapshot")?;
+    monitor.end().await;
+    Ok(())
+}
+
+async fn restore(plan: &Plan<'_>, snapshot: &Snapshot) -> Result<Started> {
+    disk::copy_sparse(&snapshot.disk(), &plan.vm.disk)?;
+    let (mut jail, sockets) = (plan.jail(&plan.vm.disk), Sockets::new(plan)?);
+    snapshot.mounts([STATE, MEMORY], Access::ReadOnly).into_iter().for_each(|mount| jail.mount(mount));
+    let mut monitor = sockets.spawn(jail, &[])?;
+    let restoring = async {
+        // The file is mapped, so clones share every page that they do not write.
+        let memory = json!({ "backend_type": "File", "backend_path": MEMORY });
+        let request = json!({ "snapshot_path": STATE, "mem_backend": memory, "resume_vm": true });
+        sockets.call("PUT", "/snapshot/load", request).await?;
+        sockets.link().await
+    };
+    let link = monitor.attend(BOOT_TIMEOUT, restoring).await?;
+    Ok((monitor, link))
+}
+
+/// The folder of one Firecracker's sockets. Once it is gone, nothing else can connect.
+struct Sockets(tempfile::TempDir);
+
+impl Sockets {
+    fn new(plan: &Plan<'_>) -> Result<Self> {
+        check_kvm()?;
+        Ok(Self(tempfile::tempdir_in(&plan.spec.folder)?))
+    }
+
+    fn spawn(&self, mut jail: Jail<'_>, more: &[&str]) -> Result<Monitor> {
+        jail.has_kvm = true;
+        jail.mount(Mount::new(self.0.path(), SOCKETS, Access::Writable));
+        // It logs to the console unless it is given a path, so its errors get one.
+        let log = self.0.path().join("log");
+        rustix::fs::mkfifoat(rustix::fs::CWD, &log, 0o600.into())?;
+        let open =
+            |access| rustix::fs::open(&log, access | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty());
+        let options = format!("--api-sock {SOCKETS}/api --log-path {SOCKETS}/log --level Warning");
+        let arguments: Vec<_> = options.split(' ').chain(more.iter().copied()).collect();
+        Monitor::spawn(jail, &arguments, (open(OFlags::RDONLY)?, open(OFlags::WRONLY)?), None)
+    }
+
+    async fn link(&self) -> Result<(Link, Incoming)> {
+        loop {
+            let mut stream = BufReader::new(self.connect("vsock").await);
+            let mut answer = String::new();
+            let asked = stream.write_all(format!("CONNECT {VSOCK_PORT}\n").as_bytes()).await;
+            // It hangs up for as long as the guest does not listen.
+            if asked.is_ok()
+                && (&mut stream).take(32).read_line(&mut answer).await.is_ok()
+                && answer.starts_with("OK ")
+            {
+                return Ok(Link::connect(stream, Side::Host).await?);
+            }
+            tokio::time::sleep(RETRY_PAUSE).await;
+        }
+    }
+
+    async fn call(&self, method: &str, path: &str, body: Value) -> Result<()> {
+        let (mut api, connection) =
+            hyper::client::conn::http1::handshake(TokioIo::new(self.connect("api").await)).await?;
+        tokio::spawn(connection);
+        let response = api
+            .send_request(hyper::Request::builder().method(method).uri(path).body(body.to_string())?)
+            .await?;
+        if !response.status().is_success() {
+            let body = Limited::new(response.into_body(), ANSWER_BYTES)
+                .collect()
+                .await
+                .unwrap_or_default()
+                .to_bytes();
+            bail!("Firecracker refused {path}: {}", String::from_utf8_lossy(&body));
+        }
+        Ok(())
+    }
+
+    /// Waits until the socket is there. By descriptor: its path may be too long for a socket's, and a
+    /// link in its place must not be followed.
+    async fn connect(&self, name: &str) -> UnixStream {
+        loop {
+            let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+            if let Ok(socket) = rustix::fs::open(self.0.path().join(name), flags, Mode::empty())
+                && let Ok(stream) =
+                    UnixStream::connect(PathBuf::from(format!("/proc/self/fd/{}", socket.as_raw_fd()))).await
+            {
+                return stream;
+            }
+            tokio::time::sleep(RETRY_PAUSE).await;
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! What the host and the guest of a virtual machine agree on, before and beside the link.
+
+use std::ffi::OsString;
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+
+use crate::checkpoint::Stamp;
+
+/// The guest, and what it needs in order to run in any image.
+pub const TOOLS: &str = "/run/steading/tools";
+/// In the initramfs: the modules that lead to the disks and the link, to be loaded in the order of their names.
+pub const BOOT_MODULES: &str = "/modules";
+/// On the disk of modules. Each line is a name or alias, and then the modules to load for it, in order.
+pub const MODULE_INDEX: &str = "index";
+
+/// The guest's arguments: be the first process, with the link on one of the next two.
+pub const INIT_COMMAND: &str = "init";
+pub const OVER_VSOCK: &str = "vsock";
+pub const OVER_SERIAL: &str = "serial";
+pub const MODPROBE_COMMAND: &str = "modprobe";
+pub const VSOCK_PORT: u32 = 1024;
+
+/// The disks are told apart by the labels of their file systems.
+pub const IMAGE_LABEL: &str = "image";
+pub const MODULES_LABEL: &str = "modules";
+pub const OWN_LABEL: &str = "own";
+
+/// What makes a machine itself, when it may be one of many from an old snapshot.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Machine {
+    pub time: SystemTime,
+    pub seed: [u8; 32],
+    /// Folders that hide what the image has there, and last across boots. Outer ones come first.
+    pub folders: Vec<OsString>,
+}
+
+/// Then a tar stream from the host, which the guest answers with an [`crate::Ack`].
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Delivery {
+    pub read_only: Vec<OsString>,
+}
+
+/// The answer to [`crate::Open::Stamps`], in the order of its question.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Stamps {
+    pub files: Vec<Option<Stamp>>,
+    pub repositories: Vec<u64>,
+}

@@ -1,0 +1,90 @@
+//! Brings a workspace into a sandbox that shares no folder with the host.
+
+use std::collections::HashSet;
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use anyhow::{Result, anyhow, ensure};
+use sandbox::{Access, Mount};
+use wire::link::Link;
+use wire::machine::{Delivery, Stamps};
+use wire::{Ack, Open, frame, limits};
+
+use crate::checkpoint::patiently;
+use crate::project::locate;
+use crate::{Manifest, Storage, remove_tree};
+
+/// A copy that takes the place of a mount.
+pub struct Parcel {
+    mount: Mount,
+    /// The host's paths below it that stay out.
+    hidden: HashSet<PathBuf>,
+}
+
+impl Parcel {
+    pub fn of(mount: &Mount, hidden: Vec<PathBuf>) -> Self {
+        Self { mount: mount.clone(), hidden: hidden.into_iter().collect() }
+    }
+}
+
+impl Storage {
+    /// Only then is the manifest saved, with the stamps that the files have in the guest.
+    pub async fn deliver(
+        &self,
+        link: &Link,
+        mut parcels: Vec<Parcel>,
+        manifest: &mut Manifest,
+    ) -> Result<()> {
+        parcels.sort_by(|a, b| a.mount.target.cmp(&b.mount.target));
+        let read_only =
+            parcels.iter().map(|parcel| &parcel.mount).filter(|mount| mount.access == Access::ReadOnly);
+        let delivery = Delivery { read_only: read_only.map(|mount| mount.target.clone().into()).collect() };
+        let mut stream = patiently(link.request(&Open::Deliver(delivery))).await?;
+        tree::send(&mut stream, move |packer| {
+            let mut parcels = parcels.iter();
+            parcels.try_for_each(|Parcel { mount, hidden }| {
+                packer.add(&mount.source, &mount.target, &|path, _| !hidden.contains(path))
+            })
+        })
+        .await?;
+        patiently(frame::receive::<Ack>(&mut stream)).await?.map_err(|reason| anyhow!("{reason:.300}"))?;
+        restamp(link, manifest).await?;
+        self.save_manifest(manifest)?;
+
+        // The empty folder still stands for the workspace among the mounts.
+        let copy = self.copy();
+        tokio::task::spawn_blocking(move || remove_tree(&copy).and_then(|()| Ok(fs_err::create_dir(copy)?)))
+            .await?
+    }
+}
+
+async fn restamp(link: &Link, manifest: &mut Manifest) -> Result<()> {
+    let Manifest { root_inside: root, sources, ignored, repositories, .. } = manifest;
+    let sources = sources.iter_mut().map(|source| (&source.0, &mut source.2));
+    let mut files: Vec<_> = sources
+        .chain(ignored.iter_mut().filter_map(|(path, stamp)| Some((&*path, stamp.as_mut()?))))
+        .collect();
+    let mut batches = files.chunks_mut(limits::KNOWN_BATCH);
+    let mut repositories = &mut repositories[..];
+    while let batch = batches.next().unwrap_or_default()
+        && !(batch.is_empty() && repositories.is_empty())
+    {
+        let git_dirs = repositories
+            .iter()
+            .map(|repository| OsString::from(locate(root, repository.folder.as_ref()).join(".git")));
+        let files = batch.iter().map(|(path, _)| (*path).clone()).collect();
+        let question = Open::Stamps { root: root.clone().into(), files, repositories: git_dirs.collect() };
+        let stamps: Stamps =
+            patiently(async { frame::receive(&mut link.request(&question).await?).await }).await?;
+        ensure!(stamps.files.len() == batch.len(), "the guest's answer does not fit the question");
+        for ((path, stamp), found) in batch.iter_mut().zip(stamps.files) {
+            // It would be taken for deleted.
+            **stamp = found.ok_or_else(|| anyhow!("{path} did not arrive"))?;
+        }
+        for (repository, fingerprint) in std::mem::take(&mut repositories).iter_mut().zip(stamps.repositories)
+        {
+            repository.fingerprint = fingerprint;
+        }
+    }
+    Ok(())
+}
