@@ -7,6 +7,7 @@ mod memory;
 mod proxy;
 mod scene;
 mod table;
+mod vms;
 
 use anyhow::Result;
 
@@ -24,6 +25,9 @@ const SECTIONS: &[(&str, Section)] = &[
 fn main() -> Result<()> {
     let wanted: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
     let scene = Scene::new()?;
+    if wanted == ["vms"] {
+        return vms::compare(&scene);
+    }
     for (name, section) in SECTIONS {
         if wanted.is_empty() || wanted.iter().any(|wanted| wanted == name) {
             section(&scene)?;

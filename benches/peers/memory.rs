@@ -15,29 +15,32 @@ pub fn peak_until_exit(child: &mut std::process::Child) -> std::io::Result<f64> 
 
 /// In MiB: the sum of their resident sizes, in which a shared page counts once for each.
 fn of_tree(root: u32) -> f64 {
-    let mut children: HashMap<u32, Vec<(u32, u64)>> = HashMap::new();
-    let mut total = 0;
-    for entry in std::fs::read_dir("/proc").into_iter().flatten().flatten() {
-        let Some(pid) = entry.file_name().to_str().and_then(|name| name.parse().ok()).filter(|&pid| pid != 0)
-        else {
-            continue;
-        };
-        let status = std::fs::read_to_string(entry.path().join("status")).unwrap_or_default();
-        let number = |name: &str| {
-            status
-                .lines()
-                .find_map(|line| line.strip_prefix(name)?.split_whitespace().nth(1)?.parse::<u64>().ok())
-        };
-        let kib = number("VmRSS").unwrap_or(0);
-        total += if pid == root { kib } else { 0 };
-        children.entry(number("PPid").unwrap_or(0) as u32).or_default().push((pid, kib));
+    tree(root).into_iter().map(|pid| number(pid, "status", "VmRSS:")).sum::<u64>() as f64 / 1024.0
+}
+
+/// In MiB: the pages that no other process has.
+pub fn private_of_tree(root: u32) -> f64 {
+    let private = |pid| ["Private_Clean:", "Private_Dirty:"].map(|name| number(pid, "smaps_rollup", name));
+    tree(root).into_iter().flat_map(private).sum::<u64>() as f64 / 1024.0
+}
+
+fn tree(root: u32) -> Vec<u32> {
+    let mut children: HashMap<u32, Vec<u32>> = HashMap::new();
+    let names = std::fs::read_dir("/proc").into_iter().flatten().flatten().map(|entry| entry.file_name());
+    for pid in names.filter_map(|name| name.to_str()?.parse().ok()) {
+        children.entry(number(pid, "status", "PPid:") as u32).or_default().push(pid);
     }
-    let mut parents = vec![root];
+    let (mut all, mut parents) = (Vec::new(), vec![root]);
     while let Some(parent) = parents.pop() {
-        for (pid, kib) in children.remove(&parent).unwrap_or_default() {
-            total += kib;
-            parents.push(pid);
-        }
+        all.push(parent);
+        parents.extend(children.remove(&parent).unwrap_or_default());
     }
-    total as f64 / 1024.0
+    all
+}
+
+fn number(pid: u32, file: &str, name: &str) -> u64 {
+    let text = std::fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default();
+    text.lines()
+        .find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
+        .unwrap_or(0)
 }

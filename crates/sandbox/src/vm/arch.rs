@@ -13,8 +13,7 @@ pub const FIRECRACKER_SHA256: &str = "382a02a869e4d6d5cb14c40577f9545e8458021ea8
 /// How the name of the executable in a release ends.
 pub const FIRECRACKER_ENDING: &str = "-x86_64";
 
-pub(super) const KERNEL_ARGUMENTS: &str =
-    "console=ttyS0 pci=off no_timer_check i8042.noaux i8042.nomux i8042.dumbkbd swiotlb=noforce";
+pub(super) const KERNEL_ARGUMENTS: &str = "console=ttyS0 pci=off initcall_blacklist=pci_arch_init no_timer_check i8042.noaux i8042.nomux i8042.dumbkbd swiotlb=noforce";
 /// How a guest ends its VMM: by the keyboard controller's reset, or by a triple fault.
 pub(super) const FIRECRACKER_REBOOT: &str = "reboot=k";
 pub(super) const QEMU_REBOOT: &str = "reboot=t";

@@ -1,0 +1,157 @@
+//! Firecracker sandboxes, beside Firecracker alone. `scripts/bench-vm` prepares the images and runs this.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+
+use crate::memory;
+use crate::scene::{Scene, time};
+use crate::table::{self, median, milliseconds};
+
+const ROUNDS: usize = 9;
+const COLD_BOOTS: usize = 3;
+const CLONES: usize = 10;
+/// Long enough for a machine to settle after its start.
+const IDLING: Duration = Duration::from_secs(20);
+const MEMORY_MIB: u32 = 2048;
+/// It prints `ran` once it has run.
+const COMMAND: [&str; 2] = ["/bin/echo", "ran"];
+
+/// The least that can run a command of the same image: a shell on the serial port.
+const BARE_INIT: &str = "#!/busybox sh
+/busybox mkdir /dev /image; /busybox mount -t devtmpfs dev /dev
+for module in /boot/*; do /busybox insmod $module; done
+/busybox mount -t ext4 -o ro /dev/vda /image; /busybox stty -echo
+exec /busybox chroot /image /bin/sh -c 'echo booted; while read -r command; do $command; done'
+";
+
+pub fn compare(scene: &Scene) -> Result<()> {
+    let assets = PathBuf::from(std::env::var_os("STEADING_VM_ASSETS").context("run scripts/bench-vm")?);
+    let steading = |image: &str, snapshots: bool, command: &[&str]| {
+        scene.write(
+            "steading/config.toml",
+            &format!("sandbox = {{ cpus = 2, memory = '{MEMORY_MIB} MiB' }}\nvm.snapshots = {snapshots}\n"),
+        )?;
+        let mut steading = scene.command("steading", &scene.small);
+        steading.args(["exec", "--sandbox", "firecracker", "--image", image, "--"]).args(command);
+        anyhow::Ok(steading.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?)
+    };
+    let start = |image, snapshots| {
+        let began = Instant::now();
+        let mut child = steading(image, snapshots, &COMMAND)?;
+        wait_for(&mut child, "ran")?;
+        let ran = began.elapsed();
+        ensure!(child.wait()?.success(), "steading failed");
+        Ok([ran, began.elapsed()].map(milliseconds))
+    };
+    fs_err::create_dir_all(scene.path("steading"))?;
+    for shared in ["images", "vm"] {
+        std::os::unix::fs::symlink(assets.join(shared), scene.path("steading").join(shared))?;
+    }
+    let bare = Bare::snapshot(scene, &assets)?;
+    ["base", "large", "base", "large"].into_iter().try_for_each(|image| start(image, true).map(drop))?;
+    bare.restore()?;
+
+    // In turns, so that all feel the same load.
+    let rounds = (0..ROUNDS).map(|_| Ok((start("base", true)?, start("large", true)?[0], bare.restore()?)));
+    let rounds = rounds.collect::<Result<Vec<_>>>()?;
+    let of = |pick: fn(&([f64; 2], f64, f64)) -> f64| median(rounds.iter().map(pick).collect());
+    let cold = median((0..COLD_BOOTS).map(|_| Ok(start("base", false)?[0])).collect::<Result<_>>()?);
+    let (warm, measure) = (of(|round| round.0[0]), "Warm start to the end of the first command, ms");
+    table::heading("Firecracker");
+    table::compare(measure, warm, "Our cold boot", cold, 0.25);
+    table::compare(measure, warm, "A bare restore", of(|round| round.2), 2.0);
+    table::compare("The same with a 2 GB image, ms", of(|round| round.1), "The 250 MB image", warm, 1.1);
+    table::alone("The whole of `exec`, with its clean-up, ms", of(|round| round.0[1]));
+
+    let idle = |_| {
+        let mut clone = steading("base", true, &["sh", "-c", "echo idle; read -r _ || :"])?;
+        wait_for(&mut clone, "idle").map(|()| clone)
+    };
+    let clones = (0..CLONES).map(idle).collect::<Result<Vec<_>>>()?;
+    std::thread::sleep(IDLING);
+    let private = clones.iter().map(|clone| memory::private_of_tree(clone.id())).fold(0.0, f64::max);
+    table::compare("Private memory of the largest of ten idle clones, MiB", private, "The limit", 32.0, 1.0);
+    clones.into_iter().try_for_each(|mut clone| Ok(clone.wait().map(drop)?))
+}
+
+fn wait_for(child: &mut Child, text: &str) -> Result<()> {
+    let lines = BufReader::new(child.stdout.as_mut().context("it has no output")?).lines();
+    if lines.map_while(Result::ok).any(|line| line.trim() == text) {
+        return Ok(());
+    }
+    let errors = child.stderr.take().map(std::io::read_to_string).transpose()?;
+    anyhow::bail!("it ended before it said {text:?}: {}", errors.unwrap_or_default())
+}
+
+/// A snapshot of the same kernel, image and size of machine, with nothing of steading in it or around it.
+struct Bare(PathBuf);
+
+impl Bare {
+    fn snapshot(scene: &Scene, assets: &Path) -> Result<Self> {
+        let (bare, kernel) = (Self(scene.path("bare")), assets.join("vm/kernel"));
+        scene.write("bare/root/init", BARE_INIT)?;
+        let pack = "cd root; chmod +x init; cp -r \"$0/boot\" \"$(command -v busybox)\" .; find . | busybox cpio -o -H newc > ../initramfs";
+        time(scene.command("sh", &bare.0).args(["-ec", pack]).arg(&kernel))?;
+        let arguments = "console=ttyS0 quiet panic=-1 reboot=k mitigations=off init_on_alloc=0 transparent_hugepage=madvise cryptomgr.notests i8042.noaux";
+        let config = json!({
+            "boot-source": { "kernel_image_path": kernel.join("vmlinux"), "initrd_path": "initramfs", "boot_args": arguments },
+            "drives": [{ "drive_id": "image", "path_on_host": assets.join("images/names/base/disk"), "is_root_device": false, "is_read_only": true }],
+            "machine-config": { "vcpu_count": 2, "mem_size_mib": MEMORY_MIB, "track_dirty_pages": true },
+        });
+        scene.write("bare/config", &config.to_string())?;
+        let mut firecracker = bare.spawn(&["--config-file", "config"])?;
+        wait_for(&mut firecracker, "booted")?;
+        bare.call("PATCH /vm", json!({ "state": "Paused" }))?;
+        bare.call(
+            "PUT /snapshot/create",
+            json!({ "snapshot_type": "Diff", "snapshot_path": "state", "mem_file_path": "memory" }),
+        )?;
+        firecracker.kill().and_then(|()| firecracker.wait())?;
+        Ok(bare)
+    }
+
+    /// Milliseconds from its start to the end of the command.
+    fn restore(&self) -> Result<f64> {
+        let began = Instant::now();
+        let mut firecracker = self.spawn(&[])?;
+        let memory = json!({ "backend_type": "File", "backend_path": "memory" });
+        self.call(
+            "PUT /snapshot/load",
+            json!({ "snapshot_path": "state", "mem_backend": memory, "resume_vm": true }),
+        )?;
+        writeln!(firecracker.stdin.as_mut().context("it has no input")?, "{}", COMMAND.join(" "))?;
+        wait_for(&mut firecracker, "ran")?;
+        let took = began.elapsed();
+        firecracker.kill().and_then(|()| firecracker.wait())?;
+        Ok(milliseconds(took))
+    }
+
+    fn spawn(&self, arguments: &[&str]) -> Result<Child> {
+        let _ = std::fs::remove_file(self.0.join("api"));
+        let mut command = Command::new("firecracker");
+        command.args(["--api-sock", "api", "--level", "Error"]).args(arguments).current_dir(&self.0);
+        Ok(command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?)
+    }
+
+    fn call(&self, request: &str, body: Value) -> Result<()> {
+        let connect = |_| {
+            UnixStream::connect(self.0.join("api"))
+                .inspect_err(|_| std::thread::sleep(Duration::from_millis(2)))
+                .ok()
+        };
+        let (mut api, body, mut status) =
+            ((0..5000).find_map(connect).context("Firecracker does not listen")?, body.to_string(), [0; 12]);
+        api.write_all(
+            format!("{request} HTTP/1.1\r\nContent-Length: {}\r\n\r\n{body}", body.len()).as_bytes(),
+        )?;
+        api.read_exact(&mut status)?;
+        ensure!(status.ends_with(b"204"), "Firecracker refused {request}");
+        Ok(())
+    }
+}

@@ -1,0 +1,69 @@
+# shellcheck shell=bash
+# A kernel and images for the tests and the benchmark of virtual machines. They need Debian or Ubuntu.
+# Steading prepares them as it would for a user, but from a mirror on loopback. Root does it all as an
+# ordinary user.
+
+# shellcheck source=scripts/packages.sh
+. scripts/packages.sh
+
+as_tester=()
+assets=$PWD/target/vm
+if [ "$(id -u)" = 0 ]; then
+  # That user may not be able to reach the checkout.
+  assets=/var/cache/steading-vm-tests
+  as_tester=(setpriv --reuid=61234 --regid=61234 --clear-groups)
+fi
+as_tester+=(env -i "PATH=$assets/bin:/usr/local/bin:/usr/bin:/bin" "HOME=$assets/user" "STEADING_HOME=$assets/home"
+  "APT_CONFIG=$assets/apt.conf" "STEADING_TEST_EXECUTABLE=$assets/bin/steading" "STEADING_VM_ASSETS=$assets/home")
+
+# Takes the path of Firecracker, if there is one.
+prepare_assets() {
+  PATH=$PATH:/usr/sbin require qemu-system-x86_64:qemu-system-x86 busybox:busybox-static mke2fs:e2fsprogs \
+    apt-ftparchive:apt-utils python3:python3 docker-registry:docker-registry skopeo:skopeo
+  mkdir -p "$assets"/{bin,home,user}
+  [ "$(id -u)" != 0 ] || chown 61234 "$assets"/{home,user}
+  if [ -z "${STEADING_TEST_EXECUTABLE:-}" ]; then cargo build --locked --release --package steading; fi
+  install -C "${STEADING_TEST_EXECUTABLE:-${CARGO_TARGET_DIR:-target}/release/steading}" "$assets/bin/steading"
+  [ $# -eq 0 ] || install -C "$1" "$assets/bin/firecracker"
+  allow_user_namespaces "$assets/bin/steading" steading-vm-tests
+
+  # The developer image, with what the tests of real clients need as well.
+  local packages cargo=cargo-web port server
+  apt-cache show cargo-web > /dev/null 2>&1 || cargo=cargo
+  mapfile -t packages < <(sed -n '/^packages/,/]/p' crates/images/src/recipes/dev.toml | grep -o '"[^"]*"' | tr -d '"')
+  [ -e "$assets/mirror/dists/local/Release" ] || scripts/mirror "$assets/mirror" "${packages[@]}" "$cargo" docker.io
+  exec {server}< <(exec timeout 1800 python3 -u -m http.server --bind 127.0.0.1 --directory "$assets/mirror" 0 2> /dev/null)
+  # shellcheck disable=SC2064
+  trap "kill $! 2> /dev/null || :" EXIT
+  read -r _ _ _ _ _ port _ <&"$server"
+  echo "deb [trusted=yes] http://127.0.0.1:$port/ local main" > "$assets/sources.list"
+  echo "Dir::Etc::SourceList \"$assets/sources.list\"; Dir::Etc::SourceParts \"/dev/null\";" > "$assets/apt.conf"
+  printf '[sandbox]\nimage = "base"\n' > "$assets/home/config.toml"
+  install -m 644 crates/images/src/recipes/dev.toml "$assets/"
+  cd "$assets/user" || return
+  "${as_tester[@]}" steading doctor --fix --sandbox qemu
+  "${as_tester[@]}" steading image build clients "$assets/dev.toml" --package "$cargo,docker.io" > "$assets/build.log" 2>&1 ||
+    { tail -n 40 "$assets/build.log"; return 1; }
+  mkdir -p "$assets/empty"
+  (cd "$assets/empty" && "${as_tester[@]}" steading exec --sandbox qemu --image clients true < /dev/null)
+  cd "$OLDPWD" || return
+}
+
+# Copies the executable that this cargo command builds to where the tester can run it.
+install_built() {
+  local name=$1
+  shift
+  install "$(cargo "$@" --locked --no-run --message-format=json-render-diagnostics |
+    sed -n "s/.*\"name\":\"$name\".*\"executable\":\"\([^\"]*\)\".*/\1/p")" "$assets/bin/$name"
+}
+
+# Runs a command as the tester, where Firecracker can boot a guest: here, or else on an emulated host.
+with_kvm() {
+  if "${as_tester[@]}" steading doctor --sandbox firecracker > /dev/null 2>&1; then
+    "${as_tester[@]}" "$@"
+    return
+  fi
+  echo "Firecracker cannot boot a guest here, so this runs on an emulated host. Times there are many times longer."
+  PATH=$PATH:/usr/sbin require cpio:cpio depmod:kmod
+  PATH=$PATH:/usr/sbin KVM_HOST_TIMEOUT=3600 scripts/kvm-host "${as_tester[@]}" TMPDIR=/var/tmp STEADING_TEST_SLOWNESS=10 "$@"
+}
