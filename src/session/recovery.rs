@@ -125,6 +125,7 @@ impl Session<'_> {
         // First, since a full disk may have no room for the record until then.
         if checkpoint.has_work() {
             remove_tree(&self.storage.sandbox())?;
+            self.storage.drop_delivered()?;
         } else {
             self.storage.remove_workspace().and_then(|()| self.storage.remove_changes())?;
         }

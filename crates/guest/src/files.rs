@@ -11,28 +11,10 @@ use wire::checkpoint::Stamp;
 use wire::link::Stream;
 use wire::machine::{Delivery, Stamps};
 use wire::path::RelativePath;
-use wire::{Ack, ImageFile, frame};
+use wire::{Ack, frame};
 
 use crate::machine;
 use crate::processes::Processes;
-
-/// Returns the paths that it wrote.
-pub(crate) fn furnish(files: &[ImageFile], folders: &[OsString]) -> Result<Vec<PathBuf>> {
-    folders.iter().try_for_each(fs_err::create_dir_all)?;
-    let mut written = Vec::new();
-    for ImageFile { path, text, replaces } in files {
-        let path = Path::new(path);
-        match path.symlink_metadata() {
-            Ok(_) if !replaces => continue,
-            // It may be a link to anywhere.
-            Ok(_) => fs_err::remove_file(path)?,
-            Err(_) => path.parent().map_or(Ok(()), fs_err::create_dir_all)?,
-        }
-        fs_err::write(path, text)?;
-        written.push(path.to_owned());
-    }
-    Ok(written)
-}
 
 pub(crate) async fn take_delivery(
     delivery: Delivery,
@@ -59,7 +41,7 @@ pub(crate) fn stamps(root: &Path, files: &[RelativePath], repositories: &[OsStri
     }
 }
 
-/// Sends the root file system, without other mounts or what [`furnish`] wrote.
+/// Sends the root file system, without other mounts or what was `furnished`.
 pub(crate) async fn export(mut stream: Stream, furnished: Vec<PathBuf>) -> Result<()> {
     let root = Path::new("/");
     let device = root.metadata()?.dev();

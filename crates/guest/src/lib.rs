@@ -4,6 +4,7 @@
 mod commits;
 mod exec;
 mod files;
+mod furnishing;
 mod machine;
 mod network;
 mod processes;
@@ -22,10 +23,11 @@ use anyhow::{Context, Result, bail};
 use rustix::process::DumpableBehavior;
 use tokio::io::{AsyncRead, AsyncWrite};
 use wire::link::{Link, Side, Stream};
-use wire::machine::{INIT_COMMAND, MODPROBE_COMMAND};
+use wire::machine::{INIT_COMMAND, MODPROBE_COMMAND, REHEARSE};
 use wire::{Ack, Open, Setup, frame};
 
 use crate::exec::Programs;
+use crate::furnishing::Furnishing;
 use crate::processes::Processes;
 
 struct Guest {
@@ -43,13 +45,13 @@ pub fn main(arguments: &[String]) -> Result<()> {
     match arguments.split_first().map(|(job, rest)| (job.as_str(), rest)) {
         Some((ssh::COMMAND, rest)) => return ssh::main(rest),
         Some((MODPROBE_COMMAND, rest)) => return machine::modules::modprobe(rest),
-        Some((INIT_COMMAND, [transport, ..])) => return machine::main(transport),
+        Some((INIT_COMMAND, [transport, rest @ ..])) => return machine::main(transport, rest == [REHEARSE]),
         _ => {}
     }
     let link = UnixStream::from(rustix::io::fcntl_dupfd_cloexec(std::io::stdin(), 3)?);
     rustix::stdio::dup2_stdin(fs_err::File::open("/dev/null")?.file())?;
     link.set_nonblocking(true).context("the guest's input is not a link")?;
-    on_runtime(async { serve(tokio::net::UnixStream::from_std(link)?).await.map(drop) })
+    on_runtime(async { serve(tokio::net::UnixStream::from_std(link)?, None).await.map(drop) })
 }
 
 fn on_runtime(work: impl Future<Output = Result<()>>) -> Result<()> {
@@ -59,15 +61,19 @@ fn on_runtime(work: impl Future<Output = Result<()>>) -> Result<()> {
     done
 }
 
-/// Returns once the link has closed, with whether the host ever set the guest up.
-async fn serve(transport: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> Result<bool> {
+/// Returns once the link has closed, with whether the host ever set the guest up. A machine has
+/// `furnished` its image while it booted.
+async fn serve(
+    transport: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    furnished: Option<Furnishing>,
+) -> Result<bool> {
     let (link, mut incoming) = match Link::connect(transport, Side::Guest).await {
         Err(wire::link::HandshakeError::Closed(_)) => return Ok(false),
         connected => connected?,
     };
     let Some(mut first) = incoming.next().await else { return Ok(false) };
     let Open::Setup(setup) = frame::receive(&mut first).await? else { bail!("the host sent no set-up") };
-    let (guest, warnings) = set_up(link, setup).await?;
+    let (guest, warnings) = set_up(link, setup, furnished).await?;
     frame::send(&mut first, &warnings).await?;
 
     let guest = Rc::new(guest);
@@ -79,7 +85,7 @@ async fn serve(transport: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) 
     Ok(true)
 }
 
-async fn set_up(link: Link, mut setup: Setup) -> Result<(Guest, Vec<String>)> {
+async fn set_up(link: Link, mut setup: Setup, furnished: Option<Furnishing>) -> Result<(Guest, Vec<String>)> {
     match &setup.machine {
         Some(machine) => machine::become_own(machine)?,
         None if setup.confinement.is_some() => {
@@ -87,11 +93,15 @@ async fn set_up(link: Link, mut setup: Setup) -> Result<(Guest, Vec<String>)> {
         }
         None => {}
     }
-    let furnished =
-        setup.image.as_ref().map(|image| files::furnish(&image.files, &image.folders)).transpose()?;
-    let (proxy, warnings) = network::start(link, &mut setup).await?;
-    let (processes, furnished) = (Processes::start(setup)?, furnished.unwrap_or_default());
-    Ok((Guest { processes, programs: Programs::default(), proxy, furnished }, warnings))
+    let mut furnishing = Furnishing::default();
+    if let Some(image) = &setup.image {
+        furnishing = furnished.unwrap_or_else(Furnishing::common);
+        furnishing.add(image);
+    }
+    let (proxy, mut warnings) = network::start(link, &mut setup).await?;
+    warnings.extend(furnishing.warning);
+    let processes = Processes::start(setup)?;
+    Ok((Guest { processes, programs: Programs::default(), proxy, furnished: furnishing.written }, warnings))
 }
 
 async fn answer(mut stream: Stream, guest: Rc<Guest>) -> Result<()> {

@@ -18,14 +18,15 @@ use wire::machine::Machine;
 
 use self::door::Door;
 pub(crate) use self::root::{DISK, make_read_only};
+use crate::furnishing::Furnishing;
 
 /// From linux/random.h.
 const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
 const OPEN_FILES: Rlimit = Rlimit { current: Some(65_536), maximum: Some(1 << 20) };
 
-pub(crate) fn main(transport: &str) -> Result<()> {
+pub(crate) fn main(transport: &str, rehearses: bool) -> Result<()> {
     ensure!(rustix::process::getpid().is_init(), "this is only for the first process of a virtual machine");
-    if let Err(error) = run(transport) {
+    if let Err(error) = run(transport, rehearses) {
         eprintln!("steading: {error:#}");
     }
     // Merely exiting would bury that line under a kernel panic.
@@ -33,20 +34,37 @@ pub(crate) fn main(transport: &str) -> Result<()> {
     Ok(rustix::system::reboot(RebootCommand::Restart)?)
 }
 
-fn run(transport: &str) -> Result<()> {
+fn run(transport: &str, rehearses: bool) -> Result<()> {
     root::enter()?;
     wire::network::raise_loopback().context("could not bring up the loopback device")?;
     rustix::system::sethostname(wire::network::HOST_NAME.as_bytes())?;
     rustix::process::setrlimit(Resource::Nofile, OPEN_FILES)?;
     // Commands are root here. Without this capability they can neither trace the guest nor borrow its link.
     rustix::thread::remove_capability_from_bounding_set(rustix::thread::CapabilitySet::SYS_PTRACE)?;
+    let furnished = Furnishing::common();
     let door = Door::new(transport)?;
     println!("steading: booted Linux {}", rustix::system::uname().release().to_string_lossy());
     crate::on_runtime(async {
+        if rehearses {
+            let _ = tokio::task::spawn_blocking(rehearse).await;
+        }
         // A link that closes before any set-up was the host's look before it took a snapshot.
-        while !crate::serve(door.open()?).await? {}
+        while !crate::serve(door.open()?, Some(furnished.clone())).await? {}
         Ok(())
     })
+}
+
+/// Does once what every clone is about to do, so that they find it cached, and share it.
+fn rehearse() -> Result<()> {
+    let folder = Path::new(DISK).join("rehearsal");
+    fs_err::create_dir_all(folder.join("inner"))?;
+    fs_err::write(folder.join("inner/file"), "text")?;
+    let disk = fs_err::File::open(DISK)?;
+    rustix::fs::syncfs(&disk)?;
+    fs_err::remove_dir_all(folder)?;
+    let script = "for program in bash git ls; do $program --version; done";
+    std::process::Command::new("/bin/sh").args(["-c", script]).env("LANG", "C.UTF-8").output()?;
+    Ok(rustix::fs::syncfs(&disk)?)
 }
 
 /// Call it before any command runs.

@@ -107,7 +107,7 @@ pub(crate) fn variables(spec: &Spec) -> Vec<(OsString, OsString)> {
     let account = &spec.account;
     let temporary = if spec.backend.isolates() { "/tmp".into() } else { spec.folder.join("tmp") };
     let mut variables: Vec<(&str, &Path)> = vec![
-        ("HOME", if spec.image.is_some() { crate::image::HOME.as_ref() } else { &account.home }),
+        ("HOME", if spec.image.is_some() { wire::system::IMAGE_HOME.as_ref() } else { &account.home }),
         ("PWD", &spec.directory),
         ("TMPDIR", &temporary),
         ("STEADING_OUTPUT", spec.output_inside()),

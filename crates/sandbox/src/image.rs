@@ -2,15 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use wire::{ImageFile, ImageSetup};
+use wire::ImageSetup;
+use wire::system::IMAGE_HOME;
 
-use crate::{Spec, network, system, tool_settings};
-
-/// Commands are an image's root user, whose files its tools expect here.
-pub(crate) const HOME: &str = "/root";
+use crate::{Spec, tool_settings};
 
 /// Its folder never changes once it exists, but for what is derived from it.
 #[derive(Debug, Clone)]
@@ -39,31 +37,16 @@ impl Image {
 }
 
 pub(crate) fn setup(spec: &Spec) -> ImageSetup {
-    let file =
-        |replaces| move |(path, text): (PathBuf, String)| ImageFile { path: path.into(), text, replaces };
-    let apt = format!(
-        "APT::Sandbox::User \"root\"; Acquire::https::CaInfo \"{}\";\n",
-        spec.bundle_file().display()
-    );
-    let mut ours = network::files(spec);
-    ours.extend([
-        system::hosts(),
-        (spec.bundle_file(), spec.bundle()),
-        ("/etc/apt/apt.conf.d/steading".into(), apt),
-    ]);
     let moved = |(path, text): (PathBuf, String)| {
         (
-            path.strip_prefix(&spec.account.home).map_or(path.clone(), |rest| PathBuf::from(HOME).join(rest)),
+            path.strip_prefix(&spec.account.home)
+                .map_or(path.clone(), |rest| Path::new(IMAGE_HOME).join(rest)),
             text,
         )
     };
-    let defaults =
-        tool_settings::registries(&spec.account).into_iter().map(moved).chain([system::git_identity()]);
+    let defaults = tool_settings::registries(&spec.account).into_iter().map(moved);
     // A file there would show up among the changes.
     let defaults =
         defaults.filter(|(path, _)| !spec.mounts.iter().any(|mount| path.starts_with(&mount.target)));
-    ImageSetup {
-        folders: vec![HOME.into(), spec.output_inside().into()],
-        files: ours.into_iter().map(file(true)).chain(defaults.map(file(false))).collect(),
-    }
+    ImageSetup { bundle: spec.bundle(), defaults: defaults.map(|(path, text)| (path.into(), text)).collect() }
 }

@@ -10,7 +10,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use rustix::thread::LinkNameSpaceType;
 use tokio::net::TcpListener;
-use wire::network::NAME_SERVER;
+use wire::system::{BUNDLES, IMAGE_BUNDLE};
 
 use crate::Spec;
 use crate::secret_files::without_userinfo;
@@ -18,9 +18,6 @@ use crate::spawn::{Descriptors, in_child};
 use crate::view::{Content, View};
 
 const BACKLOG: i32 = 1024;
-/// Where the distributions keep their roots. Inside, each of these has the broker's.
-const BUNDLES: [&str; 3] =
-    ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem"];
 /// For the programs that bring roots of their own.
 pub(crate) const BUNDLE_VARIABLES: &[&str] = &[
     "AWS_CA_BUNDLE",
@@ -63,22 +60,17 @@ impl Spec {
     /// As the guest sees it.
     pub(crate) fn bundle_file(&self) -> PathBuf {
         match (&self.image, self.backend.isolates()) {
-            // An image's package manager may write the usual ones anew.
-            (Some(_), _) => "/run/steading/roots.pem".into(),
+            (Some(_), _) => IMAGE_BUNDLE.into(),
             (None, true) => BUNDLES[0].into(),
             (None, false) => self.folder.join("roots.pem"),
         }
     }
 }
 
-pub(crate) fn files(spec: &Spec) -> Vec<(PathBuf, String)> {
-    let bundle = spec.bundle();
-    let resolver = ("/etc/resolv.conf".into(), format!("nameserver {NAME_SERVER}\n"));
-    BUNDLES.iter().map(|file| (file.into(), bundle.clone())).chain([resolver]).collect()
-}
-
 pub(crate) fn add(view: &mut View, spec: &Spec) {
-    view.files.extend(files(spec).into_iter().map(|(path, text)| (path, Content::Text(text))));
+    let bundle = spec.bundle();
+    view.files.extend(BUNDLES.map(|file| (file.into(), Content::Text(bundle.clone()))));
+
     let apt = Path::new("/etc/apt");
     if spec.network.is_sealed || !apt.is_dir() {
         return;

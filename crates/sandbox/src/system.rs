@@ -1,8 +1,8 @@
 //! The operating system inside a sandbox: the host's programs, and almost nothing of its `/etc`.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use wire::network::HOST_NAME;
+use wire::system::{GIT_IDENTITY, name_files};
 
 use crate::view::{Content, View};
 use crate::{Access, Account};
@@ -32,14 +32,6 @@ pub(crate) fn add_programs(view: &mut View) {
     PROGRAMS.iter().for_each(|folder| view.show(Path::new(folder), Access::ReadOnly));
 }
 
-pub(crate) fn hosts() -> (PathBuf, String) {
-    ("/etc/hosts".into(), format!("127.0.0.1 localhost {HOST_NAME}\n::1 localhost\n"))
-}
-
-pub(crate) fn git_identity() -> (PathBuf, String) {
-    ("/etc/gitconfig".into(), "[user]\n\tname = steading\n\temail = steading@localhost\n".into())
-}
-
 pub(crate) fn add(view: &mut View, account: &Account) {
     add_programs(view);
     let etc = Path::new("/etc");
@@ -60,6 +52,8 @@ pub(crate) fn add(view: &mut View, account: &Account) {
         ("group", format!("{name}:x:{gid}:\nnogroup:x:65534:\n")),
         ("nsswitch.conf", "hosts: files dns\n".to_owned()),
     ];
-    let files = files.map(|(name, text)| (etc.join(name), text)).into_iter().chain([hosts(), git_identity()]);
-    view.files.extend(files.map(|(path, text)| (path, Content::Text(text))));
+    let common = name_files().into_iter().chain([(GIT_IDENTITY.0, GIT_IDENTITY.1.to_owned())]);
+    // Joining leaves a whole path as it is.
+    view.files
+        .extend(files.into_iter().chain(common).map(|(name, text)| (etc.join(name), Content::Text(text))));
 }

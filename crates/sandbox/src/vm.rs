@@ -144,11 +144,11 @@ impl Plan<'_> {
 
     /// Commands are root in there, so the kernel's defences against its own processes would only cost time.
     /// Huge pages would make a clone copy, and keep, 2 MiB for each byte.
-    fn kernel_arguments(&self, own: &str, transport: &str) -> String {
+    fn kernel_arguments(&self, own: &str, job: &str) -> String {
         let guest = Kit::new(&self.spec.guest).command;
         format!(
             "{} {own} quiet panic=-1 mitigations=off init_on_alloc=0 transparent_hugepage=madvise cryptomgr.notests \
-             rdinit={} -- {} {} {transport}",
+             rdinit={} -- {} {} {job}",
             arch::KERNEL_ARGUMENTS,
             guest[0],
             guest[1..].join(" "),

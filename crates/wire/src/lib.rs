@@ -11,6 +11,7 @@ pub mod machine;
 pub mod network;
 pub mod path;
 pub mod process;
+pub mod system;
 
 use std::ffi::OsString;
 
@@ -77,16 +78,10 @@ pub struct Setup {
 /// What the guest adds to an image.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ImageSetup {
-    pub folders: Vec<OsString>,
-    pub files: Vec<ImageFile>,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct ImageFile {
-    pub path: OsString,
-    pub text: String,
-    /// Otherwise the image's own stays.
-    pub replaces: bool,
+    /// The certificates to trust, in PEM.
+    pub bundle: String,
+    /// Paths and texts. A file that the image has stays.
+    pub defaults: Vec<(OsString, String)>,
 }
 
 /// Words as a shell would need them.

@@ -18,6 +18,8 @@ pub const MODULE_INDEX: &str = "index";
 pub const INIT_COMMAND: &str = "init";
 pub const OVER_VSOCK: &str = "vsock";
 pub const OVER_SERIAL: &str = "serial";
+/// After those: a snapshot is to be taken.
+pub const REHEARSE: &str = "rehearse";
 pub const MODPROBE_COMMAND: &str = "modprobe";
 pub const VSOCK_PORT: u32 = 1024;
 

@@ -49,12 +49,16 @@ impl Storage {
         .await?;
         patiently(frame::receive::<Ack>(&mut stream)).await?.map_err(|reason| anyhow!("{reason:.300}"))?;
         restamp(link, manifest).await?;
-        self.save_manifest(manifest)?;
+        self.save_manifest(manifest)
+    }
 
-        // The empty folder still stands for the workspace among the mounts.
-        let copy = self.copy();
-        tokio::task::spawn_blocking(move || remove_tree(&copy).and_then(|()| Ok(fs_err::create_dir(copy)?)))
-            .await?
+    /// Frees the host's copy of what was delivered. The empty folder still stands for it among the mounts.
+    pub fn drop_delivered(&self) -> Result<()> {
+        if self.disk().exists() {
+            remove_tree(&self.copy())?;
+            fs_err::create_dir(self.copy())?;
+        }
+        Ok(())
     }
 }
 

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use wire::link::{Incoming, Link, Side};
-use wire::machine::{OVER_VSOCK, VSOCK_PORT};
+use wire::machine::{OVER_VSOCK, REHEARSE, VSOCK_PORT};
 
 use super::jail::Jail;
 use super::snapshot::Snapshot;
@@ -68,17 +68,19 @@ pub(super) async fn start(plan: &Plan<'_>) -> Result<Started> {
     boot(plan, &plan.vm.disk, &[]).await.map(|(started, _)| started)
 }
 
-async fn boot(plan: &Plan<'_>, own_disk: &Path, more: &[Mount]) -> Result<(Started, Sockets)> {
+async fn boot(plan: &Plan<'_>, own_disk: &Path, snapshot_files: &[Mount]) -> Result<(Started, Sockets)> {
     check_version(&plan.spec.account, &plan.vm.monitor)?;
     let (mut jail, _initramfs) = plan.boot_jail(own_disk)?;
-    more.iter().for_each(|mount| jail.mount(mount.clone()));
+    snapshot_files.iter().for_each(|mount| jail.mount(mount.clone()));
     let drive = |(n, path): (usize, &str)| json!({ "drive_id": format!("d{n}"), "path_on_host": path, "is_root_device": false, "is_read_only": path != OWN_DISK });
-    let kernel_arguments = plan.kernel_arguments(arch::FIRECRACKER_REBOOT, OVER_VSOCK);
+    let is_for_snapshot = !snapshot_files.is_empty();
+    let job = if is_for_snapshot { format!("{OVER_VSOCK} {REHEARSE}") } else { OVER_VSOCK.into() };
+    let kernel_arguments = plan.kernel_arguments(arch::FIRECRACKER_REBOOT, &job);
     let config = json!({
         "boot-source": { "kernel_image_path": KERNEL, "initrd_path": INITRAMFS, "boot_args": kernel_arguments },
         "drives": SHARED_DISKS.into_iter().chain([OWN_DISK]).enumerate().map(drive).collect::<Vec<_>>(),
         // Tracking lets a snapshot hold only the pages that were written.
-        "machine-config": { "vcpu_count": plan.vm.cpus, "mem_size_mib": plan.memory_mib(), "track_dirty_pages": !more.is_empty() },
+        "machine-config": { "vcpu_count": plan.vm.cpus, "mem_size_mib": plan.memory_mib(), "track_dirty_pages": is_for_snapshot },
         "vsock": { "guest_cid": 3, "uds_path": format!("{SOCKETS}/vsock") },
         "balloon": { "amount_mib": 0, "deflate_on_oom": true, "free_page_reporting": true },
     });
