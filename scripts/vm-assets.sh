@@ -11,7 +11,10 @@ assets=$PWD/target/vm
 if [ "$(id -u)" = 0 ]; then
   # That user may not be able to reach the checkout.
   assets=/var/cache/steading-vm-tests
-  as_tester=(setpriv --reuid=61234 --regid=61234 --clear-groups)
+  # It has an account, which sshd needs, only where the tests can see it.
+  # shellcheck disable=SC2016
+  as_tester=(unshare --mount sh -ec 'mount --bind "$0" /etc/passwd; exec "$@"' "$assets/passwd"
+    setpriv --reuid=61234 --regid=61234 --groups "$(stat -c %g /dev/kvm 2> /dev/null || echo 61234)")
 fi
 as_tester+=(env -i "PATH=$assets/bin:/usr/local/bin:/usr/bin:/bin" "HOME=$assets/user" "STEADING_HOME=$assets/home"
   "APT_CONFIG=$assets/apt.conf" "STEADING_TEST_EXECUTABLE=$assets/bin/steading" "STEADING_VM_ASSETS=$assets/home")
@@ -22,6 +25,7 @@ prepare_assets() {
     apt-ftparchive:apt-utils python3:python3 docker-registry:docker-registry skopeo:skopeo
   mkdir -p "$assets"/{bin,home,user}
   [ "$(id -u)" != 0 ] || chown 61234 "$assets"/{home,user}
+  echo "tester:x:61234:61234::$assets/user:/bin/sh" | cat /etc/passwd - > "$assets/passwd"
   if [ -z "${STEADING_TEST_EXECUTABLE:-}" ]; then cargo build --locked --release --package steading; fi
   install -C "${STEADING_TEST_EXECUTABLE:-${CARGO_TARGET_DIR:-target}/release/steading}" "$assets/bin/steading"
   [ $# -eq 0 ] || install -C "$1" "$assets/bin/firecracker"

@@ -97,7 +97,7 @@ fn a_program_cannot_draw_over_a_question() {
 
 #[test]
 fn one_question_covers_the_user_s_registries_and_the_hosts_that_they_name() {
-    if with_real("npm").is_none() {
+    if with_real(Rig::plain(), "npm").is_none() {
         return;
     }
     let mut web = Web::new(Rig::new(), "", "allow = ['GET https://unused.example.test/**']");

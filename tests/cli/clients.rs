@@ -25,9 +25,8 @@ fn check_pushes(web: &Web) {
     assert_holds(&web.steading(&["log", "--receipt"]).stdout, &["push refs/heads/agent/fix"]);
 }
 
-#[test]
-fn git_over_https_fetches_and_pushes_only_the_secret_s_refs() {
-    let web = Web::new(Rig::new(), "", &format!("allow = ['GET,POST API/git/**']\n{PUSHING}"));
+fn git_over_https_fetches_and_pushes_only_the_secret_s_refs(rig: Rig) {
+    let web = Web::new(rig, "", &format!("allow = ['GET,POST API/git/**']\n{PUSHING}"));
     web.sh("git clone -q --bare . ../site/repo.git; git remote add origin API/git/repo.git");
     check_pushes(&web);
     let login = base64::Engine::encode(&base64::prelude::BASE64_STANDARD, format!("x-access-token:{SECRET}"));
@@ -44,9 +43,8 @@ fn git_over_https_fetches_and_pushes_only_the_secret_s_refs() {
     );
 }
 
-#[test]
-fn git_over_ssh_works_under_the_same_rule_with_the_key_on_the_host() {
-    let mut web = Web::with_rule("GET API/**");
+fn git_over_ssh_works_under_the_same_rule_with_the_key_on_the_host(rig: Rig) {
+    let mut web = Web::new(rig, "", READ_FILES);
     let Some(sshd) =
         ["/usr/sbin/sshd", "/usr/bin/sshd"].into_iter().find(|path| std::path::Path::new(path).exists())
     else {
@@ -88,9 +86,8 @@ fn git_over_ssh_works_under_the_same_rule_with_the_key_on_the_host() {
     Ran::after(server);
 }
 
-#[test]
-fn node_s_fetch_is_caught_by_name() {
-    let Some(rig) = with_real("node") else { return };
+fn node_s_fetch_is_caught_by_name(rig: Rig) {
+    let Some(rig) = with_real(rig, "node") else { return };
     let web = Web::new(rig, "", READ_FILES);
     let script = "for (const url of ['API/x', 'https://other.example.test/', 'http://other.example.test/'])
                       console.log((await fetch(url, { headers: { authorization: process.env.TOKEN } })).status)";
@@ -99,9 +96,8 @@ fn node_s_fetch_is_caught_by_name() {
     assert_eq!(web.had_secret("authorization"), [true]);
 }
 
-#[test]
-fn npm_installs_a_scoped_package_from_a_registry_that_needs_a_token() {
-    let Some(rig) = with_real("npm") else { return };
+fn npm_installs_a_scoped_package_from_a_registry_that_needs_a_token(rig: Rig) {
+    let Some(rig) = with_real(rig, "npm") else { return };
     let web = Web::new(rig, "", READ_FILES);
     write(&web.outside("site/source/package.json"), r#"{ "name": "@scope/answer", "version": "1.0.0" }"#);
     write(&web.outside("site/source/index.js"), "module.exports = 42");
@@ -119,9 +115,8 @@ fn npm_installs_a_scoped_package_from_a_registry_that_needs_a_token() {
     assert!(web.had_secret("authorization").into_iter().all(|had| had));
 }
 
-#[test]
-fn pip_installs_and_requests_and_strict_tls_work() {
-    let Some(rig) = with_real("pip3") else { return };
+fn pip_installs_and_requests_and_strict_tls_work(rig: Rig) {
+    let Some(rig) = with_real(rig, "pip3") else { return };
     let web = Web::new(rig, "", READ_FILES);
     let files = [
         ("answer.py", "value = 42"),
@@ -140,16 +135,14 @@ fn pip_installs_and_requests_and_strict_tls_work() {
     assert_eq!(web.audit().last().unwrap()["secrets"][0], "api");
 }
 
-#[test]
-fn the_chain_verifies_for_a_guest_whose_clock_is_far_off() {
+fn the_chain_verifies_for_a_guest_whose_clock_is_far_off(rig: Rig) {
     let script = "for time in 86400 4000000000; do openssl s_client -proxy ${https_proxy#*//} -connect api.example.test:PORT \
                   -x509_strict -verify_return_error -attime $time < /dev/null 2>&1 | grep -m1 'Verify return'; done";
-    Web::new(Rig::new(), "", READ_FILES).inside(script).printed(&"Verify return code: 0 (ok)\n".repeat(2));
+    Web::new(rig, "", READ_FILES).inside(script).printed(&"Verify return code: 0 (ok)\n".repeat(2));
 }
 
-#[test]
-fn cargo_builds_with_a_crate_from_a_registry() {
-    let Some(rig) = with_real("cargo") else { return };
+fn cargo_builds_with_a_crate_from_a_registry(rig: Rig) {
+    let Some(rig) = with_real(rig, "cargo") else { return };
     let web = Web::new(rig, "", READ_FILES);
     write(&web.outside("site/answer-1.0.0/Cargo.toml"), "[package]\nname = 'answer'\nversion = '1.0.0'\n");
     write(&web.outside("site/answer-1.0.0/src/lib.rs"), "pub const VALUE: u8 = 42;");
@@ -164,9 +157,8 @@ fn cargo_builds_with_a_crate_from_a_registry() {
     web.inside("cargo run -q").printed("42\n");
 }
 
-#[test]
-fn apt_updates_and_downloads() {
-    let Some(rig) = with_real("apt-get") else { return };
+fn apt_updates_and_downloads(rig: Rig) {
+    let Some(rig) = with_real(rig, "apt-get") else { return };
     let web = Web::new(rig, "", READ_FILES);
     write(
         &web.outside("site/source/DEBIAN/control"),
@@ -179,3 +171,14 @@ fn apt_updates_and_downloads() {
                   dpkg-deb -f answer_1_all.deb Description";
     web.inside(script).printed("a test\n");
 }
+
+on_backends!([bwrap, qemu, firecracker]
+    git_over_https_fetches_and_pushes_only_the_secret_s_refs
+    git_over_ssh_works_under_the_same_rule_with_the_key_on_the_host
+    node_s_fetch_is_caught_by_name
+    npm_installs_a_scoped_package_from_a_registry_that_needs_a_token
+    pip_installs_and_requests_and_strict_tls_work
+    the_chain_verifies_for_a_guest_whose_clock_is_far_off
+    cargo_builds_with_a_crate_from_a_registry
+    apt_updates_and_downloads
+);

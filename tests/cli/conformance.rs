@@ -1,4 +1,4 @@
-//! What every back end must do. A new one adds its name at the end of this file.
+//! What every back end must do. A new one adds its name at the end of this file, and of `clients.rs`.
 
 use rustix::process::Signal;
 use serde_json::json;
@@ -83,19 +83,16 @@ fn nothing_outlives_the_command(rig: Rig) {
     rig.inside(&format!(
         "setsid bash -c 'echo up; exec sleep {seconds}' > /dev/stderr & sleep {seconds} & echo done"
     ));
-    assert_eq!(sleeper(&seconds), None);
+    assert_eq!((sleeper(&seconds), rig.confined_processes()), (None, vec![]));
 }
 
 fn a_killed_host_takes_the_sandbox_along_and_loses_no_work(rig: Rig) {
     let seconds = marked_seconds();
-    let mut child = rig
-        .script(&format!("echo saved > file; git add file; git commit -qm work; sleep {seconds}"))
-        .spawn()
-        .unwrap();
-    wait_until("the command sleeps", || sleeper(&seconds).is_some());
+    let script = format!("echo saved > file; git add file; git commit -qm work; echo ready; sleep {seconds}");
+    let mut child = start_until_output(&mut rig.script(&script));
     assert_holds(&rig.steading(&["ls"]).stdout, &["running"]);
     child.kill().and_then(|()| child.wait()).unwrap();
-    wait_until("the sandbox is gone", || sleeper(&seconds).is_none());
+    wait_until("the sandbox is gone", || sleeper(&seconds).is_none() && rig.confined_processes().is_empty());
     assert_holds(&rig.steading(&["ls"]).stdout, &["crashed"]);
     rig.apply();
     assert_eq!(rig.sh("cat file; git log -1 --format=%s"), "saved\nwork\n");
@@ -122,30 +119,16 @@ fn programs_use_a_secret_that_they_cannot_read(rig: Rig) {
     assert_eq!(web.had_secret("authorization"), [true]);
 }
 
-macro_rules! conform {
-    ($($backend:ident),*) => {$(
-        mod $backend {
-            conform!(@cases $backend:
-                outputs_stay_apart_and_the_exit_code_passes
-                input_and_output_pass_whole_at_any_size
-                signals_reach_the_program_even_while_its_input_is_full
-                a_closed_output_ends_the_program
-                a_terminal_has_its_size_keys_and_resizes
-                the_host_s_variables_and_descriptors_stay_out
-                changes_stay_in_the_copy_until_they_are_applied
-                nothing_outlives_the_command
-                a_killed_host_takes_the_sandbox_along_and_loses_no_work
-                the_agent_fixes_a_failing_test
-                programs_use_a_secret_that_they_cannot_read
-            );
-        }
-    )*};
-    (@cases $backend:ident: $($case:ident)*) => {$(
-        #[test]
-        fn $case() {
-            super::$case(crate::rig::Rig::new().with_flags(&["--sandbox", stringify!($backend)]));
-        }
-    )*};
-}
-
-conform!(bwrap, host);
+on_backends!([bwrap, host, qemu, firecracker]
+    outputs_stay_apart_and_the_exit_code_passes
+    input_and_output_pass_whole_at_any_size
+    signals_reach_the_program_even_while_its_input_is_full
+    a_closed_output_ends_the_program
+    a_terminal_has_its_size_keys_and_resizes
+    the_host_s_variables_and_descriptors_stay_out
+    changes_stay_in_the_copy_until_they_are_applied
+    nothing_outlives_the_command
+    a_killed_host_takes_the_sandbox_along_and_loses_no_work
+    the_agent_fixes_a_failing_test
+    programs_use_a_secret_that_they_cannot_read
+);

@@ -1,6 +1,9 @@
 //! The built executable, driven as a user would drive it, in real sandboxes.
 #![allow(clippy::unwrap_used, reason = "a test's helpers fail the test")]
 
+#[macro_use]
+mod backends;
+
 mod agent;
 mod apply;
 mod asking;
@@ -10,11 +13,14 @@ mod commits;
 mod conformance;
 mod faults;
 mod hostile;
+mod images;
 mod in_place;
 mod isolation;
+mod machines;
 mod meter;
 mod models;
 mod oauth;
+mod provisions;
 mod record;
 mod rig;
 mod secrets;

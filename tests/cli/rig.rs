@@ -13,7 +13,6 @@ use testkit::{Answer, Server};
 
 pub const KEY: &str = "sk-test-3f9a1c77e2b04d58";
 pub const APIS: [&str; 4] = ["openai", "openai-responses", "anthropic", "gemini"];
-const PATIENCE: Duration = Duration::from_secs(30);
 
 pub struct Rig {
     folder: TempDir,
@@ -52,6 +51,12 @@ impl Rig {
         rig.set("PATH", std::env::join_paths(path).unwrap());
         rig.set("HOME", rig.home.clone());
         rig.set("STEADING_HOME", rig.data.clone());
+        // Whatever steading would download for itself, it must not get from a real server.
+        write(
+            &rig.outside("apt.conf"),
+            "Dir::Etc::SourceList \"/dev/null\"; Dir::Etc::SourceParts \"/dev/null\";",
+        );
+        rig.set("APT_CONFIG", rig.outside("apt.conf"));
         rig
     }
 
@@ -61,6 +66,31 @@ impl Rig {
         rig.sh(r"git init -q; mkdir src; seq 20 > src/numbers; echo hello > README; printf 'node_modules/\n*.log\n' > .gitignore");
         rig.sh("git add .; git commit -qm first");
         rig
+    }
+
+    /// Runs `exec` and `run` on this back end. A VM gets the kernel and images that `scripts/test-vm` made.
+    pub fn on(self, backend: &str) -> Self {
+        if !matches!(backend, "qemu" | "firecracker") {
+            return self.with_flags(&["--sandbox", backend]);
+        }
+        let assets =
+            PathBuf::from(std::env::var_os("STEADING_VM_ASSETS").expect("scripts/test-vm runs this test"));
+        std::fs::create_dir_all(&self.data).unwrap();
+        for shared in ["images", "vm"] {
+            std::os::unix::fs::symlink(assets.join(shared), self.data.join(shared)).unwrap();
+        }
+        self.with_flags(&["--sandbox", backend, "--image", "clients"])
+    }
+
+    /// The processes that have something of this rig's mounted: those of its sandboxes and VMMs.
+    pub fn confined_processes(&self) -> Vec<PathBuf> {
+        let name = self.folder.path().file_name().unwrap().to_str().unwrap();
+        let processes = std::fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.path());
+        processes
+            .filter(|process| {
+                std::fs::read_to_string(process.join("mountinfo")).is_ok_and(|mounts| mounts.contains(name))
+            })
+            .collect()
     }
 
     pub fn with_flags(mut self, flags: &[&str]) -> Self {
@@ -195,10 +225,16 @@ pub fn skip(reason: &str) {
     );
 }
 
+/// Longer under emulation.
+fn patience() -> Duration {
+    Duration::from_secs(30)
+        * std::env::var("STEADING_TEST_SLOWNESS").map_or(1, |factor| factor.parse().unwrap())
+}
+
 pub fn eventually(mut holds: impl FnMut() -> bool) -> bool {
     let began = Instant::now();
     while !holds() {
-        if began.elapsed() > PATIENCE {
+        if began.elapsed() > patience() {
             return false;
         }
         std::thread::sleep(Duration::from_millis(5));
@@ -226,7 +262,7 @@ pub fn deadline(child: &Child) -> impl Drop + use<> {
         rustix::process::pidfd_open(Pid::from_child(child), rustix::process::PidfdFlags::empty()).unwrap();
     let (alive, ended) = std::sync::mpsc::channel::<()>();
     std::thread::spawn(move || {
-        if ended.recv_timeout(2 * PATIENCE) == Err(std::sync::mpsc::RecvTimeoutError::Timeout) {
+        if ended.recv_timeout(2 * patience()) == Err(std::sync::mpsc::RecvTimeoutError::Timeout) {
             let _ = rustix::process::pidfd_send_signal(process, Signal::KILL);
         }
     });

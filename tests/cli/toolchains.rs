@@ -51,9 +51,8 @@ fn caches_are_warm_and_no_write_reaches_them() {
     assert_eq!(rig.sh("cd; find . -type f | sort | xargs cksum"), before);
 }
 
-/// A rig with the real user's home and PATH, unless `program` does not work there.
-pub fn with_real(program: &str) -> Option<Rig> {
-    let mut rig = Rig::plain();
+/// The rig with the real user's home and PATH, unless `program` does not work there.
+pub fn with_real(mut rig: Rig, program: &str) -> Option<Rig> {
     for name in ["HOME", "PATH", "CARGO_HOME", "RUSTUP_HOME", "RUSTUP_TOOLCHAIN", "PYENV_ROOT"] {
         std::env::var_os(name).inspect(|value| rig.set(name, value));
     }
@@ -66,7 +65,7 @@ pub fn with_real(program: &str) -> Option<Rig> {
 
 #[test]
 fn a_rust_project_builds_offline_and_warm() {
-    let Some(rig) = with_real("cargo") else { return };
+    let Some(rig) = with_real(Rig::plain(), "cargo") else { return };
     // This crate is one of our own dependencies, so it is in the cache.
     write(
         &rig.project.join("Cargo.toml"),
@@ -89,7 +88,7 @@ fn a_rust_project_builds_offline_and_warm() {
 
 #[test]
 fn a_node_project_runs_with_its_dependencies() {
-    let Some(rig) = with_real("npm") else { return };
+    let Some(rig) = with_real(Rig::plain(), "npm") else { return };
     write(&rig.outside("answer/package.json"), r#"{ "name": "answer", "version": "1.0.0" }"#);
     write(&rig.outside("answer/index.js"), "module.exports = 42");
     write(&rig.project.join("package.json"), r#"{ "scripts": { "test": "node -p \"require('answer')\"" } }"#);
@@ -99,14 +98,14 @@ fn a_node_project_runs_with_its_dependencies() {
 
 #[test]
 fn a_python_project_runs_in_its_virtual_environment() {
-    let Some(rig) = with_real("python3") else { return };
+    let Some(rig) = with_real(Rig::plain(), "python3") else { return };
     rig.sh("python3 -m venv --without-pip .venv; echo 'value = 42' > $(echo .venv/lib/*/site-packages)/answer.py");
     rig.inside(". .venv/bin/activate; python -c 'import answer, multiprocessing; multiprocessing.Lock(); print(answer.value)'").printed("42\n");
 }
 
 #[test]
 fn of_the_nix_store_only_the_closure_goes_in() {
-    let Some(mut rig) = with_real("nix-store") else { return };
+    let Some(mut rig) = with_real(Rig::plain(), "nix-store") else { return };
     // The test makes a store of its own, in a root of its own.
     let packages = r#"let make = name: script: derivation { inherit name; system = builtins.currentSystem; builder = "/bin/sh"; args = ["-c" "PATH=/usr/bin:/bin; ${script}"]; };
         needed = make "needed" "echo from the closure > $out";

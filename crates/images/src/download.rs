@@ -17,8 +17,8 @@ use crate::Progress;
 use crate::workshop::take_turn;
 
 /// In a row, without a byte gained.
-const TRIES: u32 = 4;
-const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const TRIES: u32 = 5;
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 const SILENCE: Duration = Duration::from_secs(60);
 
@@ -41,31 +41,42 @@ impl Downloads {
     pub(crate) async fn fetch(
         &self,
         wanted: Wanted<'_>,
+        get: impl AsyncFnMut(HeaderMap) -> Result<Response<Incoming>>,
+    ) -> Result<File> {
+        let fetched = self.complete(&wanted, get).await;
+        if self.folder.join(wanted.sha256).metadata().is_ok_and(|file| file.len() == 0) {
+            self.forget(wanted.sha256);
+        }
+        fetched
+    }
+
+    async fn complete(
+        &self,
+        wanted: &Wanted<'_>,
         mut get: impl AsyncFnMut(HeaderMap) -> Result<Response<Incoming>>,
     ) -> Result<File> {
         let mut file = take_turn(&self.folder.join(wanted.sha256), "the same download")?;
         let progress = Progress::bytes(wanted.label, Some(wanted.most_bytes));
-        let mut failures = 0;
-        while checksum(&mut file)? != wanted.sha256 {
-            let before = file.metadata()?.len();
-            let Err(Setback(error, pause)) = resume(&mut file, &wanted, &progress, &mut get).await? else {
-                if checksum(&mut file)? == wanted.sha256 {
-                    break;
+        // What an earlier process left may be the wrong part, so it gets one more try, from the start.
+        let mut may_start_over = file.metadata()?.len() > 0;
+        let (mut failures, mut furthest, mut is_right) = (0, 0, checksum(&mut file)? == wanted.sha256);
+        while !is_right {
+            if let Err(Setback(error, pause)) = resume(&mut file, wanted, &progress, &mut get).await? {
+                let length = file.metadata()?.len();
+                (failures, furthest) = if length > furthest { (1, length) } else { (failures + 1, furthest) };
+                if failures == TRIES {
+                    return Err(error);
                 }
-                // What an earlier try left may be the wrong part, so that gets one more, from the start.
-                file.set_len(0)?;
-                failures += 1;
-                if before == 0 || failures >= TRIES {
-                    self.forget(wanted.sha256);
-                    bail!("its checksum is wrong, so it was thrown away");
-                }
+                tokio::time::sleep(pause.unwrap_or(FIRST_PAUSE * (1 << failures)).min(LONGEST_PAUSE)).await;
                 continue;
-            };
-            failures = if file.metadata()?.len() > before { 1 } else { failures + 1 };
-            if failures == TRIES {
-                return Err(error);
             }
-            tokio::time::sleep(pause.unwrap_or(FIRST_PAUSE * (1 << failures)).min(LONGEST_PAUSE)).await;
+            is_right = checksum(&mut file)? == wanted.sha256;
+            if !is_right && !std::mem::take(&mut may_start_over) {
+                self.forget(wanted.sha256);
+                bail!("its checksum is wrong, so it was thrown away");
+            } else if !is_right {
+                file.set_len(0)?;
+            }
         }
         file.rewind()?;
         file.unlock()?;

@@ -139,8 +139,14 @@ async fn answer(mut incoming: http::Request<Incoming>, state: Arc<State>) -> Res
         body: Vec::new(),
         arrived: Instant::now(),
     };
-    let host =
-        head.uri.host().or(request.header("host")).unwrap_or_default().split(':').next().unwrap_or_default();
+    let authority = head
+        .uri
+        .authority()
+        .map(|authority| authority.as_str())
+        .or(request.header("host"))
+        .unwrap_or_default()
+        .to_owned();
+    let host = authority.split(':').next().unwrap_or_default();
     request.path = format!("{host}{target}");
     state.requests.lock().unwrap_or_else(PoisonError::into_inner).push(request.clone());
 
@@ -165,6 +171,33 @@ async fn answer(mut incoming: http::Request<Incoming>, state: Arc<State>) -> Res
             response.status(401).header("www-authenticate", "Basic").body(whole(""))?
         }
         "git" => git(&state.root, &head, rest, body).await?,
+        // A registry of the image `app`. It wants a token, and keeps its blobs at another host.
+        "v2" if rest.starts_with("app/") && login != "Bearer registry-token" => {
+            let challenge = format!(r#"Bearer realm="https://{authority}/files/token",service="test""#);
+            response.status(401).header("www-authenticate", challenge).body(whole(""))?
+        }
+        "v2" if rest.contains("/blobs/") => {
+            let place = format!("https://{}/halves/{rest}", authority.replace("api.", "other."));
+            response.status(307).header("location", place).body(whole(""))?
+        }
+        "v2" if rest.starts_with("app/") => response.body(whole(std::fs::read(state.root.join(rest))?))?,
+        // Breaks off in the middle of a large file, unless it is asked for the rest.
+        "halves" => {
+            let mut content = Bytes::from(std::fs::read(state.root.join(rest))?);
+            match request.header("range").and_then(|range| range[6..].trim_end_matches('-').parse().ok()) {
+                Some(start) => response.status(206).body(whole(content.split_off(start)))?,
+                None if content.len() < 10_000 => response.body(whole(content))?,
+                None => {
+                    let half = stream::iter([Ok(Frame::data(content.split_to(content.len() / 2)))]);
+                    let end = stream::once(async {
+                        tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+                        Err(std::io::Error::other("broken off"))
+                    });
+                    response
+                        .body(StreamBody::new(futures_util::StreamExt::chain(half, end)).boxed_unsync())?
+                }
+            }
+        }
         "status" => response.status(rest).body(whole(""))?,
         "token" => {
             let form = body.collect().await?.to_bytes();
