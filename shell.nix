@@ -2,5 +2,5 @@
 { pkgs ? import <nixpkgs> { } }:
 
 pkgs.mkShell {
-  packages = with pkgs; [ bubblewrap cargo clippy git nodejs perl python3 rustc rustfmt shellcheck util-linux ];
+  packages = with pkgs; [ bubblewrap cargo clippy e2fsprogs git nodejs openssl perl python3 rustc rustfmt shellcheck util-linux ];
 }

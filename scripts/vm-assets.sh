@@ -22,10 +22,10 @@ as_tester+=(env -i "PATH=$assets/bin:/usr/local/bin:/usr/bin:/bin" "HOME=$assets
 # Takes the path of Firecracker, if there is one.
 prepare_assets() {
   PATH=$PATH:/usr/sbin require qemu-system-x86_64:qemu-system-x86 busybox:busybox-static mke2fs:e2fsprogs \
-    apt-ftparchive:apt-utils python3:python3 docker-registry:docker-registry skopeo:skopeo
+    apt-ftparchive:apt-utils python3:python3 docker-registry:docker-registry skopeo:skopeo npm:npm
   mkdir -p "$assets"/{bin,home,user}
   [ "$(id -u)" != 0 ] || chown 61234 "$assets"/{home,user}
-  echo "tester:x:61234:61234::$assets/user:/bin/sh" | cat /etc/passwd - > "$assets/passwd"
+  echo "steading-tester:x:61234:61234::$assets/user:/bin/sh" | cat /etc/passwd - > "$assets/passwd"
   if [ -z "${STEADING_TEST_EXECUTABLE:-}" ]; then cargo build --locked --release --package steading; fi
   install -C "${STEADING_TEST_EXECUTABLE:-${CARGO_TARGET_DIR:-target}/release/steading}" "$assets/bin/steading"
   [ $# -eq 0 ] || install -C "$1" "$assets/bin/firecracker"

@@ -167,7 +167,7 @@ async fn trial(
     let trying = async {
         let mut spec = home.bare_sandbox(equipment, &Storage::new(folder.clone()))?;
         adjust(&mut spec);
-        let (sandbox, mut said) = (spec.launch()?.connect().await?, Vec::new());
+        let (sandbox, mut said) = (spec.launch()?.connect(&spec).await?, Vec::new());
         let hear = |_, bytes: &[u8]| {
             said.extend(bytes.iter().take(COMPLAINT_BYTES - said.len()));
             Ok(())

@@ -74,7 +74,7 @@ fn brief(
         date: jiff::ZonedDateTime::now().date().to_string(),
         isolated: spec.backend.isolates(),
         has_image: spec.image.is_some(),
-        in_place,
+        in_place: in_place && spec.vm.is_none(),
         is_repository: running.is_repository,
         has_network: !spec.network.is_sealed,
         secrets: own

@@ -27,6 +27,8 @@ pub struct Blueprint {
     pub project: Project,
     pub(super) planning: Planning,
     pub(super) mounts: Vec<Mount>,
+    /// What `--in-place` means for a VM, which cannot reach the real folder.
+    pub(super) applies_at_end: bool,
     image: Option<String>,
     resources: Resources,
     pub wiring: Wiring,
@@ -82,13 +84,14 @@ impl Blueprint {
         );
         let targets = mounts.iter().filter(|_| backend.isolates()).map(|mount| mount.target.clone());
         let foreign = targets.chain(home.own_folders()).chain([home.of_user()]).collect();
+        let applies_at_end = flags.in_place && backend.is_machine();
         let planning = Planning::start(
             &project,
-            Options { backend, image: None, in_place: flags.in_place, include, foreign },
+            Options { backend, image: None, in_place: flags.in_place && !applies_at_end, include, foreign },
         );
         let resources = Resources::of(&config.sandbox).overridden_by(&own.sandbox);
         let wiring = Wiring::new(home, config, root, &own, &flags.grants, searches).map_err(bad_usage)?;
-        Ok(Self { project, planning, mounts, image, resources, wiring, distrust })
+        Ok(Self { project, planning, mounts, applies_at_end, image, resources, wiring, distrust })
     }
 
     /// On a first use this can take minutes, so every other input should have been checked.
@@ -110,19 +113,10 @@ fn check_support(backend: Backend, flags: &SandboxFlags, mounts: &[Mount]) -> Re
             bail!("the host back end cannot show anything at {}", moved.target.display());
         }
     }
-    let writable = mounts
-        .iter()
-        .find(|mount| mount.access == Access::Writable)
-        .map(|mount| mount.source.display().to_string());
-    match flags
-        .in_place
-        .then(|| "the project in place".to_owned())
-        .or(writable)
-        .filter(|_| backend.is_machine())
-    {
-        Some(what) => Err(problem(
-            format!("a VM shares no folder with the host, so it cannot write to {what}"),
-            "`steading apply` brings its changes back, and files in /output are kept; or use `--sandbox bwrap`",
+    match mounts.iter().find(|mount| mount.access == Access::Writable && backend.is_machine()) {
+        Some(mount) => Err(problem(
+            format!("a VM shares no folder with the host, so it cannot write to {}", mount.source.display()),
+            "files that it leaves in /output are kept; or use `--sandbox bwrap`",
         )),
         None => Ok(()),
     }

@@ -50,7 +50,7 @@ impl Errand<'_> {
         let mut spec = home.bare_sandbox(equipment, &session.storage)?;
         let (proxy, mut asker) = open_gate(&session, wiring, &mut spec)?;
         (spec.directory, spec.overlays) = ("/tmp".into(), true);
-        let (done, mut session) = match async { spec.launch()?.connect().await }.await {
+        let (done, mut session) = match async { spec.launch()?.connect(&spec).await }.await {
             Ok(mut sandbox) => {
                 sandbox
                     .connections

@@ -115,7 +115,7 @@ impl Session<'_> {
         spec.overlays = spec.image.is_some();
         spec.mounts =
             manifest.essential_mounts.iter().filter(|mount| mount.source.exists()).cloned().collect();
-        let sandbox = spec.launch()?.connect().await?;
+        let sandbox = spec.launch()?.connect(&spec).await?;
         self.checkpoint(sandbox, &spec, manifest).await
     }
 

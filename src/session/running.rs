@@ -31,6 +31,7 @@ pub struct Running<'a> {
     pub asker: Asker,
     filling: Option<JoinHandle<Result<Filled>>>,
     manifest: Option<Manifest>,
+    applies_at_end: bool,
 }
 
 impl<'a> Running<'a> {
@@ -43,7 +44,7 @@ impl<'a> Running<'a> {
         signals: &mut Signals,
         failed: u8,
     ) -> Result<Option<Self>> {
-        let named = blueprint.mounts.clone();
+        let (named, applies_at_end) = (blueprint.mounts.clone(), blueprint.applies_at_end);
         let (launched, spec, plan, proxy, asker) = match launch(&mut session, blueprint, equipment, model) {
             Ok(launched) => launched,
             Err(error) => return abandon(session, Ending::Failed(error, failed)),
@@ -53,7 +54,7 @@ impl<'a> Running<'a> {
             tokio::task::spawn_blocking(move || plan.fill().context("could not copy the project"));
         let connected = tokio::select! {
             biased;
-            connected = launched.connect() => connected.map_err(|error| Ending::Failed(error, failed)),
+            connected = launched.connect(&spec) => connected.map_err(|error| Ending::Failed(error, failed)),
             // Any other start is over before anyone could tell.
             () = signals.stopping(), if spec.vm.is_some() => Err(Ending::Interrupted),
         };
@@ -84,6 +85,7 @@ impl<'a> Running<'a> {
             asker,
             filling: Some(filling),
             manifest: None,
+            applies_at_end,
         }))
     }
 
@@ -134,7 +136,7 @@ impl<'a> Running<'a> {
             }
             let _ = filling.await;
         }
-        let Self { mut session, sandbox, spec, manifest, mut asker, .. } = self;
+        let Self { mut session, sandbox, spec, manifest, mut asker, applies_at_end, .. } = self;
         let _ = session.screen.fresh_line().show();
         let logs = sandbox.logs();
         let saved = tokio::select! {
@@ -152,6 +154,12 @@ impl<'a> Running<'a> {
             }
         }
 
+        if applies_at_end
+            && let Some(checkpoint) = session.storage.checkpoint()?
+            && let Err(error) = crate::commands::apply::land(&mut session, &checkpoint)
+        {
+            ending = Ending::Failed(error, failed);
+        }
         for (source, mut text) in logs.texts() {
             asker.gate.scrub(&mut text);
             let _ = session.record(Event::MachineLog { source: source.into(), text });
@@ -194,11 +202,13 @@ fn launch(
     distrust.map_or(Ok(()), |warning| session.warn(warning))?;
 
     let mut spec = session.home.bare_sandbox(equipment, &session.storage)?;
+    // A machine needs none of what follows until its guest answers.
+    let booting = backend.is_machine().then(|| spec.launch());
     let (proxy, asker) = open_gate(session, wiring, &mut spec)?;
     let mut plan = Plan::new(planning, session.storage.clone())?;
     (spec.directory, spec.overlays) = (plan.inside(&project.directory), true);
     spec.mounts = [plan.mounts(), mounts.clone()].concat();
-    let launched = match spec.launch() {
+    let launched = match booting.unwrap_or_else(|| spec.launch()) {
         Err(error) if error.is::<NoOverlays>() && spec.image.is_none() => {
             let cause = Report::of(&error).causes.join(": ");
             session.warn(format!(

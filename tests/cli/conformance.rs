@@ -78,6 +78,18 @@ fn changes_stay_in_the_copy_until_they_are_applied(rig: Rig) {
     );
 }
 
+fn in_place_the_changes_need_no_apply(rig: Rig) {
+    rig.steading(&[
+        "exec",
+        "--in-place",
+        "sh",
+        "-c",
+        "echo more >> README; git commit -qam more; echo new > file",
+    ])
+    .succeeded();
+    assert_eq!(rig.sh("git log --format=%s; git status --short"), "more\nfirst\n?? file\n");
+}
+
 fn nothing_outlives_the_command(rig: Rig) {
     let seconds = marked_seconds();
     rig.inside(&format!(
@@ -127,6 +139,7 @@ on_backends!([bwrap, host, qemu, firecracker]
     a_terminal_has_its_size_keys_and_resizes
     the_host_s_variables_and_descriptors_stay_out
     changes_stay_in_the_copy_until_they_are_applied
+    in_place_the_changes_need_no_apply
     nothing_outlives_the_command
     a_killed_host_takes_the_sandbox_along_and_loses_no_work
     the_agent_fixes_a_failing_test

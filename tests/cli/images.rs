@@ -208,14 +208,14 @@ impl Drop for Registry {
     }
 }
 
-/// Docker's own registry on loopback, holding `team/saved:1`. Returns its port too.
-pub fn real_registry(rig: &Rig) -> (impl Drop + use<>, u16) {
+/// Docker's own registry on loopback, holding `team/saved:1`. Returns its port too. `settings` go on in its `http`.
+pub fn real_registry(rig: &Rig, settings: &str) -> (impl Drop + use<>, u16) {
     let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
     let folder = rig.outside("registry").display().to_string();
     write(
         &rig.outside("registry.yml"),
         &format!(
-            "version: 0.1\nstorage: {{ filesystem: {{ rootdirectory: {folder} }} }}\nhttp: {{ addr: '127.0.0.1:{port}' }}\n"
+            "version: 0.1\nstorage: {{ filesystem: {{ rootdirectory: {folder} }} }}\nhttp: {{ addr: '127.0.0.1:{port}', {settings} }}\n"
         ),
     );
     let mut server = rig.program("timeout");
@@ -240,7 +240,7 @@ fn an_image_is_pulled_from_a_real_registry_and_imported_from_an_oci_archive() {
     else {
         return;
     };
-    let (_registry, port) = real_registry(&rig);
+    let (_registry, port) = real_registry(&rig, "");
     in_image(&rig, &format!("127.0.0.1:{port}/team/saved:1"), OF_TWO_LAYERS.0).printed(OF_TWO_LAYERS.1);
     rig.steading(&["image", "pull", "short", &format!("localhost:{port}/team/saved:1")]).succeeded();
     assert_eq!((stored(&rig), rig.sh("ls ../data/downloads")), (1, String::new()));

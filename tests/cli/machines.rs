@@ -229,19 +229,27 @@ fn a_start_that_is_killed_or_interrupted_leaves_nothing_and_spares_the_terminal(
 
 fn docker_runs_inside_and_pulls_through_the_broker(rig: Rig) {
     let rig = with_tiny_image(rig).unwrap();
-    let (_registry, port) = real_registry(&rig);
+    let testkit::Certificates { authority, certificate, key } = testkit::Certificates::new().unwrap();
+    [("ca.pem", authority), ("certificate.pem", certificate), ("key.pem", key)]
+        .iter()
+        .for_each(|(name, text)| write(&rig.data.join(name), text));
+    let (_registry, port) =
+        real_registry(&rig, "tls: { certificate: ../data/certificate.pem, key: ../data/key.pem }");
     let name = format!("registry.example.test:{port}");
     rig.config(&format!(
-        "[network]\nhosts = {{ 'registry.example.test' = '127.0.0.1' }}\nallow = ['READ http://{name}/**']"
+        "[network]\nextra_ca = 'ca.pem'\nhosts = {{ 'registry.example.test' = '127.0.0.1' }}\nallow = ['READ https://{name}/**']"
     ));
     write(
         &rig.project.join("start"),
-        "dockerd --insecure-registry $1 > /tmp/log 2>&1 & until docker info > /tmp/info 2>&1; do kill -0 $! || exec cat /tmp/log; sleep 1; done",
+        "dockerd > /tmp/log 2>&1 & until docker info > /tmp/info 2>&1; do kill -0 $! || exec cat /tmp/log; sleep 1; done",
     );
-    rig.inside(&format!("sh start {name}; grep -o 'Driver: overlay.*' /tmp/info; docker run --rm {name}/team/saved:1 cat /etc/name")).printed("Driver: overlay2\nsecond\n");
+    rig.inside(&format!(
+        "sh start; grep -o 'Driver: overlay.*' /tmp/info; docker run --rm {name}/team/saved:1 cat /etc/name"
+    ))
+    .printed("Driver: overlay2\nsecond\n");
     assert_holds(
         &rig.steading(&["log", "--network"]).stdout,
-        &[&format!("allowed GET http://{name}/v2/team/saved/blobs/")],
+        &[&format!("allowed GET https://{name}/v2/team/saved/blobs/")],
     );
 }
 

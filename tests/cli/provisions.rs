@@ -47,11 +47,9 @@ fn doctor_installs_a_release_only_if_its_checksum_is_right() {
 #[test]
 fn what_a_vm_cannot_do_is_refused_before_anything_is_prepared() {
     let rig = Rig::new().with_flags(&["--sandbox", "qemu"]);
-    for flags in [&["--in-place"][..], &["--mount", "../home:/data:rw"]] {
-        rig.steading(&[&["exec"], flags, &["true"]].concat())
-            .exited(125)
-            .said(&["shares no folder with the host", "steading apply"]);
-    }
+    rig.steading(&["exec", "--mount", "../home:/data:rw", "true"])
+        .exited(125)
+        .said(&["shares no folder with the host", "/output"]);
     for (setting, complaint) in [
         ("memory = '32 MiB'", "at least 192 MiB"),
         ("memory = '900 TiB'", "more than this machine's"),

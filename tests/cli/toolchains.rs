@@ -51,8 +51,11 @@ fn caches_are_warm_and_no_write_reaches_them() {
     assert_eq!(rig.sh("cd; find . -type f | sort | xargs cksum"), before);
 }
 
-/// The rig with the real user's home and PATH, unless `program` does not work there.
+/// The rig with the real user's home and PATH, unless `program` does not work there. An image has its own.
 pub fn with_real(mut rig: Rig, program: &str) -> Option<Rig> {
+    if rig.flags.iter().any(|flag| flag == "--image") {
+        return Some(rig);
+    }
     for name in ["HOME", "PATH", "CARGO_HOME", "RUSTUP_HOME", "RUSTUP_TOOLCHAIN", "PYENV_ROOT"] {
         std::env::var_os(name).inspect(|value| rig.set(name, value));
     }

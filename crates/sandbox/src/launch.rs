@@ -2,9 +2,12 @@
 
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::pin::Pin;
 
 use anyhow::{Context, Result, anyhow};
 use diagnostic::Advise;
+use futures_util::FutureExt;
+use futures_util::future::{LocalBoxFuture, MaybeDone, maybe_done};
 use tokio::net::TcpListener;
 use tokio::net::unix::pipe;
 use tokio::time::timeout;
@@ -15,10 +18,11 @@ use crate::running::Body;
 use crate::spawn::{CommandLine, Process};
 use crate::{Backend, GUEST_COMMAND, Sandbox, Spec, bwrap, environment, image, vm};
 
-pub struct Launched {
-    spec: Spec,
-    /// `None` for a virtual machine, whose start takes several steps.
-    child: Option<Child>,
+pub struct Launched(Starting);
+
+enum Starting {
+    Child(Child),
+    Machine(MaybeDone<LocalBoxFuture<'static, Result<vm::Started>>>),
 }
 
 struct Child {
@@ -32,8 +36,14 @@ impl Spec {
     /// Starts the back end, without waiting for the guest. Call it on the main thread: the sandbox
     /// dies with the thread that started it. Fails with [`crate::NoOverlays`] where they cannot be mounted.
     pub fn launch(&self) -> Result<Launched> {
-        let child = (!self.backend.is_machine()).then(|| self.spawn()).transpose();
-        Ok(Launched { child: child.with_context(|| could_not_start(self.backend))?, spec: self.clone() })
+        if !self.backend.is_machine() {
+            return Ok(Launched(Starting::Child(self.spawn().context(could_not_start(self.backend))?)));
+        }
+        let spec = self.clone();
+        let mut starting = maybe_done(async move { vm::start(&spec).await }.boxed_local());
+        // That gets as far as starting the VMM.
+        (&mut starting).now_or_never();
+        Ok(Launched(Starting::Machine(starting)))
     }
 
     fn spawn(&self) -> Result<Child> {
@@ -71,15 +81,16 @@ impl Spec {
 }
 
 impl Launched {
-    pub async fn connect(self) -> Result<Sandbox> {
-        let Self { spec, child } = self;
-        let (mut body, connected) = match child {
-            Some(Child { process, socket, report }) => {
+    /// A machine's `spec` may have gained its mounts, directory and network since its launch.
+    pub async fn connect(self, spec: &Spec) -> Result<Sandbox> {
+        let (mut body, connected) = match self.0 {
+            Starting::Child(Child { process, socket, report }) => {
                 (Body::Process(process), in_time(shake_hands(socket, report)).await)
             }
-            None => {
-                let (monitor, (link, incoming)) =
-                    Box::pin(vm::start(&spec)).await.context(could_not_start(spec.backend))?;
+            Starting::Machine(mut starting) => {
+                (&mut starting).await;
+                let started = Pin::new(&mut starting).take_output().context("it never started").flatten();
+                let (monitor, (link, incoming)) = started.context(could_not_start(spec.backend))?;
                 (Body::Machine(monitor), Ok((link, incoming, None)))
             }
         };

@@ -87,7 +87,9 @@ impl Planning {
         let (scanned, left_alone) = (root.clone(), foreign.clone());
         // A new thread can wait milliseconds for its turn, while a new program gets an idle core at once.
         // Only one: a second would queue behind it, and keep this thread waiting.
-        let begun = root.join(".git").exists().then(|| Listing::start(&root));
+        // A machine takes longer to start than the scan does.
+        let begun =
+            (!options.backend.is_machine() && root.join(".git").exists()).then(|| Listing::start(&root));
         Self {
             root,
             options,

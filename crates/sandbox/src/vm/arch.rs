@@ -19,6 +19,30 @@ pub(super) const FIRECRACKER_REBOOT: &str = "reboot=k";
 pub(super) const QEMU_REBOOT: &str = "reboot=t";
 pub(super) const QEMU_MACHINE: &str = "microvm";
 
+/// An emulated guest times its clock against the emulated timer. On a busy host that fails, and the kernel
+/// then hangs. The clock is the host's own time stamp counter, so the guest is told its rate.
+pub(super) fn emulation_arguments() -> String {
+    #[cfg(target_arch = "x86_64")]
+    {
+        // The reading that was interrupted least.
+        let read = |_| {
+            // SAFETY: every x86-64 processor has this instruction.
+            let (before, ticks) = (std::time::Instant::now(), unsafe { std::arch::x86_64::_rdtsc() });
+            (before.elapsed(), before, ticks)
+        };
+        let reading = || (0..9).map(read).fold(read(0), Ord::min);
+        let (_, began, first) = reading();
+        std::thread::sleep(std::time::Duration::from_millis(10));
+        let (_, ended, last) = reading();
+        format!(
+            "tsc_early_khz={:.0} tsc=reliable",
+            last.wrapping_sub(first) as f64 / (ended - began).as_secs_f64() / 1000.0
+        )
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    String::new()
+}
+
 pub fn check() -> Result<()> {
     ensure!(cfg!(target_arch = "x86_64"), "images and virtual machines need an x86-64 processor");
     Ok(())

@@ -49,7 +49,8 @@ async fn boot(plan: &Plan<'_>, has_kvm: bool) -> Result<Started> {
             " -drive id=d{n},file={disk},format=raw,if=none,cache=unsafe,{access} -device virtio-blk-device,drive=d{n}"
         );
     }
-    let kernel_arguments = plan.kernel_arguments(arch::QEMU_REBOOT, OVER_SERIAL);
+    let clock = if has_kvm { String::new() } else { arch::emulation_arguments() };
+    let kernel_arguments = plan.kernel_arguments(&format!("{} {clock}", arch::QEMU_REBOOT), OVER_SERIAL);
     let arguments: Vec<_> = options.split_whitespace().chain(["-append", &kernel_arguments]).collect();
     let mut monitor = Monitor::spawn(jail, &arguments, std::io::pipe()?, Some(theirs.as_fd()))?;
 
