@@ -33,7 +33,7 @@ pub struct Sharing {
 }
 
 pub struct Asker {
-    pub gate: Gate,
+    gate: Gate,
     pub sharing: Rc<Sharing>,
     notices: mpsc::Receiver<Notice>,
     pending: VecDeque<OpenQuestion>,
@@ -45,7 +45,7 @@ impl Asker {
     }
 
     /// Runs beside other work, and can be dropped at any point: an open question is asked again next time.
-    pub async fn attend(&mut self, session: &mut Session<'_>) -> Result<Infallible> {
+    pub async fn attend(&mut self, session: &Session<'_>) -> Result<Infallible> {
         if !self.pending.is_empty() {
             tokio::time::sleep(QUIET_BEFORE_ASKING_AGAIN).await;
         }
@@ -67,7 +67,7 @@ impl Asker {
     }
 
     /// Records what came too late to be attended to.
-    pub fn finish(&mut self, session: &mut Session<'_>) -> Result<()> {
+    pub fn finish(&mut self, session: &Session<'_>) -> Result<()> {
         while let Ok(notice) = self.notices.try_recv() {
             self.hear(notice, session)?;
         }
@@ -80,7 +80,7 @@ impl Asker {
         }
     }
 
-    fn hear(&mut self, notice: Notice, session: &mut Session<'_>) -> Result<()> {
+    fn hear(&mut self, notice: Notice, session: &Session<'_>) -> Result<()> {
         match notice {
             Notice::Warning(text) => {
                 let _usual = self.sharing.raw.borrow().as_ref().map(RawMode::pause);
@@ -89,12 +89,12 @@ impl Asker {
             Notice::Question(open) => {
                 let store::Question { request, meaning, .. } = open.question.clone();
                 self.pending.push_back(open);
-                session.record(Event::Permission { request, meaning })
+                session.log(Event::Permission { request, meaning }).map(drop)
             }
         }
     }
 
-    async fn ask(&self, open: &OpenQuestion, session: &mut Session<'_>) -> Result<Answer> {
+    async fn ask(&self, open: &OpenQuestion, session: &Session<'_>) -> Result<Answer> {
         let sharing = &self.sharing;
         if sharing.is_owned.get() {
             let _usual = sharing.raw.borrow().as_ref().map(RawMode::pause);
@@ -106,7 +106,7 @@ impl Asker {
             tokio::time::sleep(FULL_SCREEN_POLL).await;
         }
         let _usual = sharing.raw.borrow().as_ref().map(RawMode::pause);
-        session.screen.fresh_line().show()?;
+        session.screen().fresh_line().show()?;
         match put(open, sharing).await? {
             Some(answer) => Ok(answer),
             // The input has ended, but another terminal can still answer.

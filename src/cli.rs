@@ -8,6 +8,7 @@ use broker::policy::{Host, Rule};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{ArgGroup, Args, Parser, Subcommand, ValueHint};
 use sandbox::Backend;
+use serde::{Deserialize, Serialize};
 
 use crate::config::Dollars;
 use crate::mount::NamedMount;
@@ -27,6 +28,12 @@ pub struct Cli {
 pub enum Command {
     /// Have the built-in agent do one task, on a private copy of this project
     Run(Run),
+    /// Carry a session on, with a message or an answer, or from where it stopped
+    Resume(Resume),
+    /// Take a session's latest turns back, conversation and files together
+    Rewind(Rewind),
+    /// Copy a session, so that both can go on
+    Fork(Fork),
     /// Run any program in a sandbox, on a private copy of this project
     Exec(Exec),
     /// Show a session's changes as a git patch
@@ -59,6 +66,50 @@ pub enum Command {
 pub struct Run {
     /// What to do, or - to read it from standard input
     pub task: String,
+    #[command(flatten)]
+    pub agent: AgentFlags,
+    #[command(flatten)]
+    pub sandbox: SandboxFlags,
+}
+
+#[derive(Debug, Args)]
+pub struct Resume {
+    /// What to say, or - to read it from standard input
+    pub message: Option<String>,
+    /// A session's id, or the start of it [default: the latest conversation here]
+    #[arg(long, value_name = "ID")]
+    pub session: Option<String>,
+    #[command(flatten)]
+    pub agent: AgentFlags,
+    #[command(flatten)]
+    pub sandbox: SandboxFlags,
+}
+
+#[derive(Debug, Args)]
+#[command(group = ArgGroup::new("what").args(["turns", "undo", "summary"]))]
+pub struct Rewind {
+    /// How many turns [default: 1]
+    #[arg(value_name = "N", value_parser = count)]
+    pub turns: Option<NonZeroU32>,
+    /// Take the latest rewind back
+    #[arg(long)]
+    pub undo: bool,
+    /// Only undo the latest compaction
+    #[arg(long)]
+    pub summary: bool,
+    /// A session's id, or the start of it [default: the latest conversation here]
+    #[arg(long, value_name = "ID")]
+    pub session: Option<String>,
+}
+
+#[derive(Debug, Args)]
+pub struct Fork {
+    /// A session's id, or the start of it [default: the latest conversation here]
+    pub session: Option<String>,
+}
+
+#[derive(Debug, Clone, Args)]
+pub struct AgentFlags {
     /// The model, or replay/FILE to play a recording
     #[arg(long, value_name = "PROVIDER/MODEL")]
     pub model: Option<String>,
@@ -71,8 +122,6 @@ pub struct Run {
     /// Stop after this long [default: 240]
     #[arg(long, value_name = "N", value_parser = count)]
     pub max_minutes: Option<NonZeroU32>,
-    #[command(flatten)]
-    pub sandbox: SandboxFlags,
 }
 
 #[derive(Debug, Args)]
@@ -84,8 +133,10 @@ pub struct Exec {
     pub sandbox: SandboxFlags,
 }
 
-#[derive(Debug, Args)]
-#[command(next_help_heading = "Sandbox")]
+/// They are stored with a session, for `resume`.
+#[derive(Debug, Clone, Default, Args, Serialize, Deserialize)]
+#[command(next_help_heading = "Sandbox", about = None, long_about = None)]
+#[serde(default)]
 pub struct SandboxFlags {
     /// The back end; `host` isolates nothing [default: bwrap]
     #[arg(long = "sandbox", value_name = "BACKEND", value_parser = backend())]
@@ -106,7 +157,7 @@ pub struct SandboxFlags {
     pub grants: Grants,
 }
 
-#[derive(Debug, Default, Args)]
+#[derive(Debug, Clone, Default, Args, Serialize, Deserialize)]
 pub struct Grants {
     /// Allow requests, as in "GET https://example.com/**"
     #[arg(long, value_name = "RULE")]
@@ -312,6 +363,55 @@ pub struct Doctor {
     /// Only print the AppArmor profile that this executable needs on Ubuntu
     #[arg(long, conflicts_with = "fix")]
     pub apparmor_profile: bool,
+}
+
+impl SandboxFlags {
+    /// With paths that mean the same from any folder.
+    pub fn anchored(mut self) -> std::io::Result<Self> {
+        let here = std::env::current_dir()?;
+        for path in self.mounts.iter_mut().map(|mount| &mut mount.source).chain(&mut self.include) {
+            *path = broker::configured_path(path, &here);
+        }
+        Ok(self)
+    }
+
+    pub fn over(self, mut earlier: Self) -> Self {
+        earlier.grants.add(self.grants);
+        Self {
+            backend: self.backend.or(earlier.backend),
+            image: self.image.or(earlier.image),
+            in_place: self.in_place || earlier.in_place,
+            mounts: [earlier.mounts, self.mounts].concat(),
+            include: [earlier.include, self.include].concat(),
+            grants: earlier.grants,
+        }
+    }
+}
+
+impl Grants {
+    pub fn add(&mut self, more: Self) {
+        let Self { allow, secrets } = more.without(self);
+        self.allow.extend(allow);
+        self.secrets.extend(secrets);
+    }
+
+    pub fn without(&self, granted: &Self) -> Self {
+        let is_granted =
+            |rule: &Rule| granted.allow.iter().any(|other| other.to_string() == rule.to_string());
+        Self {
+            allow: self.allow.iter().filter(|rule| !is_granted(rule)).cloned().collect(),
+            secrets: self.secrets.iter().filter(|name| !granted.secrets.contains(name)).cloned().collect(),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.allow.is_empty() && self.secrets.is_empty()
+    }
+
+    pub fn as_flags(&self) -> String {
+        let rules = self.allow.iter().map(|rule| format!("--allow '{rule}'"));
+        rules.chain(self.secrets.iter().map(|name| format!("--secret {name}"))).collect::<Vec<_>>().join(" ")
+    }
 }
 
 fn backend() -> impl TypedValueParser<Value = Backend> {

@@ -9,6 +9,7 @@ mod image;
 mod log;
 mod ls;
 mod receipt;
+mod rewind;
 mod rm;
 mod run;
 mod secret;
@@ -25,6 +26,7 @@ use crate::screen;
 pub async fn run(Cli { command, json }: Cli) -> Result<u8> {
     match command {
         Command::Run(flags) => return run::run(&Home::open()?, flags, json).await,
+        Command::Resume(flags) => return run::resume(&Home::open()?, flags, json).await,
         Command::Exec(flags) => return exec::run(&Home::open()?, flags, json).await,
         Command::Doctor(flags) => return doctor::run(&Home::open()?, flags, json).await,
         Command::Rm(flags) => return rm::run(&Home::open()?, flags, json).await,
@@ -32,6 +34,8 @@ pub async fn run(Cli { command, json }: Cli) -> Result<u8> {
         Command::Allow(flags) => allow::run(&Home::open()?, flags, json).await?,
         Command::Secret(command) => secret::run(&Home::open()?, command, json).await?,
         Command::Image(command) => image::run(&Home::open()?, command, json).await?,
+        Command::Rewind(flags) => rewind::run(&Home::open()?, flags, json).await?,
+        Command::Fork(flags) => rewind::fork(&Home::open()?, flags, json).await?,
         Command::Diff(flags) => diff::run(&Home::open()?, flags, json).await?,
         Command::Apply(flags) => apply::run(&Home::open()?, flags, json).await?,
         Command::Log(flags) => log::run(&Home::open()?, flags, json).await?,

@@ -27,6 +27,8 @@ pub struct Config {
     pub model: Option<String>,
     pub providers: BTreeMap<String, ProviderSettings>,
     pub models: BTreeMap<String, ModelSettings>,
+    pub approval: Option<Approval>,
+    pub agent: AgentSettings,
     pub limits: Limits,
     pub tools: Tools,
     pub sandbox: Sandbox,
@@ -35,6 +37,44 @@ pub struct Config {
     pub network: Network,
     pub secrets: BTreeMap<String, SecretSettings>,
     search: Option<Search>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Approval {
+    Auto,
+    /// Nothing can be changed until the person has accepted a plan.
+    Review,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct AgentSettings {
+    pub compact_at_percent: u8,
+    pub forced_tool_use: bool,
+    pub nudges: u32,
+    pub failures_before_withdrawal: NonZeroU32,
+    pub repeats_before_warning: NonZeroU32,
+    pub subagent_steps: NonZeroU32,
+    pub subagent_minutes: NonZeroU32,
+}
+
+impl Default for AgentSettings {
+    fn default() -> Self {
+        Self {
+            compact_at_percent: 80,
+            forced_tool_use: false,
+            nudges: 2,
+            failures_before_withdrawal: count(3),
+            repeats_before_warning: count(3),
+            subagent_steps: count(100),
+            subagent_minutes: count(30),
+        }
+    }
+}
+
+fn count(count: u32) -> NonZeroU32 {
+    NonZeroU32::new(count).unwrap_or(NonZeroU32::MIN)
 }
 
 #[derive(Debug, Clone, Copy, Deserialize)]
@@ -58,8 +98,7 @@ struct DailyLimits {
 
 impl Default for Limits {
     fn default() -> Self {
-        let (count, daily) =
-            (|count| NonZeroU32::new(count).unwrap_or(NonZeroU32::MIN), DailyLimits::default());
+        let daily = DailyLimits::default();
         Self {
             steps: count(1000),
             minutes: count(240),

@@ -1,33 +1,77 @@
-//! The host's side of the built-in agent's run: it makes the model calls, keeps the record and enforces
+//! The host's side of the built-in agent's turn: it makes the model calls, keeps the record and enforces
 //! the limits. Whatever the agent sends is hostile.
 
+mod context;
+pub mod history;
+mod serving;
+mod subagents;
+
+use std::collections::HashSet;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use broker::OverBudget;
-use broker::model::{Completion, Model, Progress, Transcript};
+use broker::model::{Completion, Model, Progress, TooLong, Transcript};
+use broker::{Cap, OverBudget};
 use store::Event;
 use wire::conversation::{Request, Response, Task};
-use wire::link::Stream;
 use wire::{Open, frame, limits};
 
-use crate::config::Limits;
+pub use self::serving::answer_to;
+use crate::cli::Grants;
+use crate::config::{AgentSettings, Limits};
 use crate::ending::Ending;
-use crate::screen::BOLD;
+use crate::person::Person;
 use crate::session::Running;
-use crate::terminal;
+use crate::skills::Skills;
 
 /// What one message of the agent counts for at least, so that empty ones are not free.
 const MESSAGE_OVERHEAD_BYTES: usize = 256;
+/// A provider that still finds a request too long after this many compactions will not take it.
+const FORCED_COMPACTIONS: u32 = 3;
 
-pub struct Conversation<'a, 's> {
-    running: &'a mut Running<'s>,
-    model: Model,
+/// The link failed, or the guest stopped making sense.
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+pub struct LinkLost(std::io::Error);
+
+/// All that a conversation keeps from one turn to the next.
+pub struct Mind {
+    pub model: Model,
+    pub transcript: Transcript,
+    /// In tokens, where the provider has shown it to be smaller than was thought.
+    pub window: Option<u64>,
+    /// In this turn.
+    pub steps: u32,
+}
+
+/// What a turn and its subagents share.
+#[derive(Clone, Copy)]
+pub struct Stage<'a> {
+    pub running: &'a Running<'a>,
+    pub person: &'a Person,
+    pub skills: &'a Skills,
+    pub settings: &'a AgentSettings,
+    pub grants: &'a Grants,
+}
+
+pub enum TurnEnd {
+    /// With the turn's result.
+    Done(String),
+    /// It goes on in a new sandbox, which has these grants too, and is writable once a plan is accepted.
+    Restart(Grants),
+    Stopped(Ending),
+}
+
+pub struct Conversation<'a> {
+    stage: Stage<'a>,
+    mind: &'a mut Mind,
+    task: Task,
     limits: Limits,
-    may_ask: bool,
-    transcript: Option<Transcript>,
-    steps: u32,
+    /// For a subagent: the id of its call, and what it may still spend.
+    aside: Option<(&'a str, Cap)>,
+    /// These two are since the latest reply.
     received_bytes: usize,
+    served: HashSet<String>,
     /// The latest reply, after any that it carries on from.
     last_text: String,
     is_continued: bool,
@@ -37,173 +81,216 @@ pub struct Conversation<'a, 's> {
 enum Next {
     Listen,
     Respond(Response),
-    End(Ending),
+    End(TurnEnd),
 }
 
-impl<'a, 's> Conversation<'a, 's> {
-    pub async fn hold(
-        running: &'a mut Running<'s>,
-        task: Task,
-        model: Model,
-        limits: Limits,
-    ) -> Result<Ending> {
-        let may_ask = task.tools.ask;
-        let stream = match running.sandbox.open(&Open::Agent(task)).await {
-            Ok(stream) => stream,
-            Err(error) => return Err(running.lost_guest(error).await),
-        };
-        let conversation = Self {
-            running,
-            model,
-            limits,
-            may_ask,
-            transcript: None,
-            steps: 0,
-
-            received_bytes: 0,
-            last_text: String::new(),
-            is_continued: false,
-        };
-        let time = Duration::from_secs(u64::from(limits.minutes.get()) * 60);
-        let out_of_time =
-            || Ok(Ending::Limit(format!("reached the limit of {} minutes (--max-minutes)", limits.minutes)));
-        tokio::time::timeout(time, conversation.serve(stream)).await.unwrap_or_else(|_| out_of_time())
+impl Mind {
+    pub fn new(model: Model, transcript: Transcript) -> Self {
+        Self { model, transcript, window: None, steps: 0 }
     }
 
-    async fn serve(mut self, mut stream: Stream) -> Result<Ending> {
+    pub fn window(&self) -> u64 {
+        self.window.unwrap_or_else(|| self.model.context_window())
+    }
+}
+
+impl<'a> Conversation<'a> {
+    pub fn new(stage: Stage<'a>, mind: &'a mut Mind, task: Task, limits: Limits) -> Self {
+        Self {
+            stage,
+            mind,
+            task,
+            limits,
+            aside: None,
+            received_bytes: 0,
+            served: HashSet::new(),
+            last_text: String::new(),
+            is_continued: false,
+        }
+    }
+
+    /// Dropping it interrupts the agent, its command and its subagents.
+    pub async fn take_turn(mut self) -> Result<TurnEnd> {
+        let (minutes, setting) = (
+            self.limits.minutes,
+            if self.aside.is_some() { "agent.subagent_minutes" } else { "--max-minutes" },
+        );
+        let out_of_time = |_| {
+            Ok(TurnEnd::Stopped(Ending::Limit(format!("reached the limit of {minutes} minutes ({setting})"))))
+        };
+        tokio::time::timeout(Duration::from_secs(u64::from(minutes.get()) * 60), self.attend())
+            .await
+            .unwrap_or_else(out_of_time)
+    }
+
+    async fn attend(&mut self) -> Result<TurnEnd> {
+        let mut stream =
+            self.stage.running.sandbox.open(&Open::Agent(self.task.clone())).await.map_err(LinkLost)?;
         loop {
-            let Running { asker, session, .. } = &mut *self.running;
-            let received = tokio::select! {
-                biased;
-                received = frame::receive(&mut stream) => received,
-                failed = asker.attend(session) => match failed? {},
-            };
-            let request = match received {
-                Ok(request) => request,
-                Err(error) => return Err(self.running.lost_guest(error).await),
-            };
+            let request = frame::receive(&mut stream).await.map_err(LinkLost)?;
             self.received_bytes += MESSAGE_OVERHEAD_BYTES + size_of_content(&request);
-            if self.received_bytes > limits::CONVERSATION_BYTES {
-                return Ok(Ending::Limit(format!(
-                    "the conversation passed {} MiB",
-                    limits::CONVERSATION_BYTES >> 20
-                )));
+            if self.received_bytes > limits::STEP_BYTES {
+                return Ok(TurnEnd::Stopped(Ending::Limit(format!(
+                    "one step passed {} MiB",
+                    limits::STEP_BYTES >> 20
+                ))));
             }
             match self.handle(request).await? {
                 Next::Listen => {}
-                Next::End(ending) => return Ok(ending),
-                Next::Respond(response) => {
-                    if let Err(error) = frame::send(&mut stream, &response).await {
-                        return Err(self.running.lost_guest(error).await);
-                    }
-                }
+                Next::End(end) => return Ok(end),
+                Next::Respond(response) => frame::send(&mut stream, &response).await.map_err(LinkLost)?,
             }
         }
     }
 
     async fn handle(&mut self, request: Request) -> Result<Next> {
-        let event = match (request, &mut self.transcript) {
-            (Request::Begin(preamble), transcript @ None) => {
-                *transcript = Some(Transcript::new(preamble.clone()));
-                Event::Preamble(preamble)
+        let transcript = &mut self.mind.transcript;
+        let event = match request {
+            Request::Begin(preamble) => transcript.introduce(&preamble).then_some(Event::Preamble(preamble)),
+            Request::Say(text) => {
+                transcript.note(text.clone());
+                Some(Event::Nudge { text })
             }
-            (Request::Begin(_), Some(_)) | (_, None) => anyhow::bail!("the agent spoke out of turn"),
-            (Request::Say(text), Some(transcript)) => {
-                transcript.say(text.clone());
-                Event::Message { text }
-            }
-            (Request::Started(id), Some(transcript)) => Event::ToolCall(
+            Request::Started(id) => Some(Event::ToolCall(
                 transcript
                     .open_call(&id)
                     .context("the agent ran a call that the model did not make")?
                     .clone(),
-            ),
-            (Request::Finished(result), Some(transcript)) => {
+            )),
+            Request::Finished(result) => {
                 transcript.add_result(result.clone()).context("the agent spoke out of turn")?;
-                Event::ToolResult(result)
+                Some(Event::ToolResult(result))
             }
-            (Request::Complete, _) => return self.step().await,
-            (Request::Ask(question), _) => return self.ask(question).await,
-            (Request::Done, _) => {
-                if self.last_text.trim().is_empty() {
-                    self.running
+            Request::Pin { path, text } => {
+                let is_open = text.is_some();
+                let was_open = match text {
+                    Some(text) => transcript.pinned.insert(path.clone(), text),
+                    None => transcript.pinned.remove(&path),
+                };
+                ensure!(transcript.pinned.len() <= limits::PINNED_FILES, "the agent opened too many files");
+                (was_open.is_some() != is_open).then_some(Event::Pinned { path, is_open })
+            }
+            Request::Complete => return self.step().await,
+            Request::Serve(ids) => return Box::pin(self.serve(&ids)).await,
+            Request::Done(response) => {
+                if response.is_none() && self.last_text.trim().is_empty() && self.aside.is_none() {
+                    self.stage
+                        .running
                         .session
                         .warn("the model ended with an empty reply, so the task may be unfinished".into())?;
                 }
-                self.running.session.screen.result(&self.last_text);
-                return Ok(Next::End(Ending::Done));
+                return Ok(Next::End(TurnEnd::Done(response.unwrap_or(std::mem::take(&mut self.last_text)))));
             }
         };
-        self.running.session.record(event).map(|()| Next::Listen)
+        event.map_or(Ok(()), |event| self.log(event).map(drop)).map(|()| Next::Listen)
     }
 
     async fn step(&mut self) -> Result<Next> {
-        let steps = self.limits.steps;
-        if self.steps >= steps.get() {
-            return Ok(Next::End(Ending::Limit(format!("reached the limit of {steps} steps (--max-steps)"))));
+        let limit = |reason| Ok(Next::End(TurnEnd::Stopped(Ending::Limit(reason))));
+        let (steps, setting) =
+            (self.limits.steps, if self.aside.is_some() { "agent.subagent_steps" } else { "--max-steps" });
+        if self.mind.steps >= steps.get() {
+            return limit(format!("reached the limit of {steps} steps ({setting})"));
         }
-
-        let session = &mut self.running.session;
-        let mut recorded = Ok(());
-        let mut progress = |progress| match progress {
-            Progress::Retry { reason, wait } => {
-                recorded = session.record(Event::Retry { reason, wait_seconds: wait.as_secs_f64() })
-            }
-            piece => session.screen.stream(&piece),
+        if self.aside.is_some_and(|(_, left)| left.cost < 0.0 || left.tokens == 0) {
+            return limit("used up its share of the budget".into());
+        }
+        for text in if self.aside.is_none() { self.stage.person.take_steering() } else { Vec::new() } {
+            self.log(Event::Message { text: text.clone(), steers: true })?;
+            self.mind.transcript.say(text);
+        }
+        let Completion { reply, usage, cost } = match self.complete().await {
+            Err(error) => return error.downcast().and_then(|OverBudget(reason)| limit(reason)),
+            Ok(completion) => completion,
         };
-        let transcript = self.transcript.as_mut().context("the agent spoke out of turn")?;
-        let Completion { reply, usage, cost } =
-            match self.model.complete(&self.running.asker.gate, transcript, &mut progress).await {
-                Err(error) => {
-                    return error.downcast().map(|OverBudget(reason)| Next::End(Ending::Limit(reason)));
-                }
-                Ok(completion) => completion,
-            };
-        recorded?;
         let response = Response::Calls { calls: reply.calls().cloned().collect(), cut_off: reply.cut_off };
         if !std::mem::replace(&mut self.is_continued, reply.cut_off && reply.calls().next().is_none()) {
             self.last_text.clear();
         }
         self.last_text += &(reply.text() + "\n");
-        session.record(Event::Reply { reply, usage, cost })?;
-        if cost.is_none() && self.steps == 0 {
-            let name = self.model.name();
-            session.note(format!("only the token limits apply: the price of {name} is not known. Set `price` under [models.\"{name}\"]"))?;
+        self.log(Event::Reply { reply, usage, cost })?;
+        let running = self.stage.running;
+        if let Some((_, left)) = &mut self.aside {
+            *left = Cap {
+                cost: left.cost - cost.unwrap_or(0.0),
+                tokens: left.tokens.saturating_sub(usage.total()),
+            };
+        } else {
+            running.session.screen().set_context(self.mind.transcript.tokens(), self.mind.window());
+            if cost.is_none() && self.mind.transcript.replies() == 1 {
+                let name = self.mind.model.name();
+                running.session.note(format!("only the token limits apply: the price of {name} is not known. Set `price` under [models.\"{name}\"]"))?;
+            }
         }
-        self.steps += 1;
+        (self.mind.steps, self.received_bytes) = (self.mind.steps + 1, 0);
+        self.served.clear();
         // The first request did not wait for the copy. Its calls must.
-        self.running.ready().await?;
+        running.ready().await?;
+        self.stage.skills.deliver(running).await?;
         Ok(Next::Respond(response))
     }
 
-    async fn ask(&mut self, question: String) -> Result<Next> {
-        ensure!(self.may_ask, "the agent asked a question, but that tool is switched off");
-        let session = &mut self.running.session;
-        session.record(Event::Question { text: question.clone() })?;
-        while terminal::has_person() {
-            session.screen.fresh_line().put(BOLD, "> ").show()?;
-            match terminal::Keyboard::new()?.line().await {
-                Some(text) if text.is_empty() => {}
-                Some(text) => {
-                    return session
-                        .record(Event::Answer { text: text.clone() })
-                        .map(|()| Next::Respond(Response::Answer(text)));
-                }
-                None => break,
-            }
+    /// One reply, after as much compaction as it takes.
+    async fn complete(&mut self) -> Result<Completion> {
+        self.mind.transcript.close_open_calls();
+        if self.is_nearly_full() {
+            Box::pin(self.compact(false)).await?;
         }
-        session.screen.result(&question);
-        Ok(Next::End(Ending::NeedsPerson))
+        let mut compactions = 0;
+        loop {
+            let (session, aside, mut recorded) =
+                (&self.stage.running.session, self.aside.map(|(of, _)| of), Ok(0));
+            let mut progress = |progress| match progress {
+                Progress::Retry { reason, wait } => {
+                    recorded =
+                        session.log(wrapped(aside, Event::Retry { reason, wait_seconds: wait.as_secs_f64() }))
+                }
+                piece if aside.is_none() => session.screen().stream(&piece),
+                _ => {}
+            };
+            let completed = self
+                .mind
+                .model
+                .complete(&self.stage.running.gate, &mut self.mind.transcript, &mut progress)
+                .await;
+            recorded?;
+            match completed {
+                Err(error) if error.is::<TooLong>() && compactions < FORCED_COMPACTIONS => {
+                    let tokens = self.mind.transcript.tokens();
+                    self.mind.window = Some(self.mind.window().min(tokens));
+                    Box::pin(self.compact(true)).await?;
+                    if self.mind.transcript.tokens() >= tokens {
+                        self.mind.window = None;
+                        return Err(error);
+                    }
+                }
+                completed => return completed,
+            }
+            compactions += 1;
+        }
+    }
+
+    fn log(&self, event: Event) -> Result<i64> {
+        self.stage.running.session.log(wrapped(self.aside.map(|(of, _)| of), event))
+    }
+}
+
+fn wrapped(aside: Option<&str>, event: Event) -> Event {
+    match aside {
+        Some(of) => Event::Aside { of: of.to_owned(), event: Box::new(event) },
+        None => event,
     }
 }
 
 fn size_of_content(request: &Request) -> usize {
     match request {
-        Request::Say(text) | Request::Ask(text) => text.len(),
+        Request::Say(text) => text.len(),
+        Request::Begin(preamble) => serde_json::to_vec(preamble).map_or(0, |json| json.len()),
+        Request::Pin { path, text } => path.len() + text.as_ref().map_or(0, String::len),
         Request::Finished(result) => {
             result.text.len()
                 + result.image.as_ref().map_or(0, |image| image.base64.len() + image.media_type.len())
         }
-        Request::Begin(_) | Request::Started(_) | Request::Complete | Request::Done => 0,
+        Request::Started(_) | Request::Serve(_) | Request::Complete | Request::Done(_) => 0,
     }
 }

@@ -38,6 +38,8 @@ pub enum Ending {
     Exited(u8),
     Limit(String),
     NeedsPerson,
+    /// Only the sandbox ends. The session goes on in another.
+    Paused,
     Interrupted,
     /// With the status that this command gives its own failures.
     Failed(anyhow::Error, u8),
@@ -46,12 +48,16 @@ pub enum Ending {
 impl Ending {
     pub fn event(&self) -> Event {
         let (outcome, reason) = match self {
-            Self::Done | Self::Exited(0) => (Outcome::Done, None),
+            Self::Done | Self::Paused | Self::Exited(0) => (Outcome::Done, None),
             Self::Exited(_) => (Outcome::Failed, None),
             Self::Limit(reason) => (Outcome::Limit, Some(reason.clone())),
-            Self::NeedsPerson => {
-                (Outcome::NeedsPerson, Some("the agent has a question, and nobody is here to answer".into()))
-            }
+            Self::NeedsPerson => (
+                Outcome::NeedsPerson,
+                Some(
+                    "the agent has a question, and nobody is here. Answer it with `steading resume ANSWER`"
+                        .into(),
+                ),
+            ),
             Self::Interrupted => (Outcome::Interrupted, Some("interrupted".into())),
             Self::Failed(error, _) => (Outcome::Failed, Some(Report::of(error).summary())),
         };
@@ -60,7 +66,7 @@ impl Ending {
 
     fn status(&self) -> u8 {
         match self {
-            Self::Done => status::DONE,
+            Self::Done | Self::Paused => status::DONE,
             Self::Exited(status) | Self::Failed(_, status) => *status,
             Self::Limit(_) => status::LIMIT,
             Self::NeedsPerson => status::NEEDS_PERSON,

@@ -6,15 +6,18 @@ mod commands;
 mod config;
 mod conversation;
 mod ending;
+mod engagement;
 mod home;
 mod mount;
 mod network;
+mod person;
 mod project_file;
 mod provisions;
 mod resources;
 mod screen;
 mod session;
 mod signals;
+mod skills;
 mod terminal;
 mod vault;
 

@@ -5,12 +5,12 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result, ensure};
 use sandbox::{Access, Mount};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
-#[derive(Debug, Clone, Deserialize)]
-#[serde(try_from = "String")]
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
 pub struct NamedMount {
-    source: PathBuf,
+    pub source: PathBuf,
     target: Option<PathBuf>,
     access: Access,
 }
@@ -39,6 +39,13 @@ impl TryFrom<String> for NamedMount {
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
         text.parse()
+    }
+}
+
+impl From<NamedMount> for String {
+    fn from(NamedMount { source, target, access }: NamedMount) -> Self {
+        let target = target.map(|target| format!(":{}", target.display())).unwrap_or_default();
+        format!("{}{target}:{}", source.display(), if access == Access::Writable { "rw" } else { "ro" })
     }
 }
 

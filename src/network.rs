@@ -45,6 +45,7 @@ struct Inputs {
     /// A sandbox's placeholders are fixed at its start, so these are too.
     secrets: Vec<String>,
     searches: bool,
+    awaits_plan: bool,
 }
 
 impl Wiring {
@@ -68,6 +69,7 @@ impl Wiring {
             allow,
             secrets,
             searches,
+            awaits_plan: false,
         };
         let stored = inputs.stored()?;
         if let Some(unknown) =
@@ -87,6 +89,10 @@ impl Wiring {
         let settings = config.upstream(&home.settings);
         let (tariffs, caps) = (config.catalog(&home.settings).tariffs(), config.limits.caps());
         Ok(Self { inputs, policy, upstream: (Upstream::new(&settings)?, settings), values, tariffs, caps })
+    }
+
+    pub fn forbid_writes(&mut self) {
+        (self.inputs.awaits_plan, self.policy.awaits_plan) = (true, true);
     }
 
     pub fn open(self, home: &Home, session: &store::Session) -> Result<(Gate, mpsc::Receiver<Notice>)> {
@@ -125,6 +131,7 @@ impl Inputs {
         policy.mode = project.mode.filter(|_| own.mode != Mode::None).unwrap_or(own.mode);
         policy.allow = [&own.allow[..], &project.allow, &self.allow].concat();
         check_plain_rules(&policy.allow)?;
+        policy.awaits_plan = self.awaits_plan;
         policy.deny = [&own.deny[..], &project.deny].concat();
         policy.private = [&own.private[..], &project.private].concat();
         (policy.max_request_size, policy.max_response_size) = (own.max_request_size, own.max_response_size);

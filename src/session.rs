@@ -6,6 +6,7 @@ mod lookup;
 mod recovery;
 mod running;
 
+use std::cell::{RefCell, RefMut};
 use std::fs::{File, TryLockError};
 use std::io::ErrorKind;
 use std::path::PathBuf;
@@ -13,7 +14,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use diagnostic::problem;
 use sandbox::Backend;
-use store::{Event, Store};
+use store::{Event, Store, Work};
 use workspace::{Project, Storage};
 
 pub use self::blueprint::Blueprint;
@@ -26,16 +27,24 @@ use crate::screen::Live;
 /// No vowels, so that no id is a word; nothing that looks like something else.
 const ID_ALPHABET: &[u8] = b"23456789bcdfghjkmnpqrstvwxz";
 const ID_LENGTH: usize = 7;
-const TITLE_CHARACTERS: usize = 200;
+pub const TITLE_CHARACTERS: usize = 200;
 
 pub struct Session<'a> {
     pub home: &'a Home,
     pub store: &'a Store,
     pub summary: store::Session,
     pub storage: Storage,
-    pub screen: Live,
+    screen: RefCell<Live>,
+    /// It has had a sandbox before.
+    is_resumed: bool,
     /// The kernel frees it when the process dies, so it cannot go stale.
     _lock: File,
+}
+
+/// What a session with an agent records, so that it can go on later.
+pub struct Purpose {
+    pub model: String,
+    pub flags: serde_json::Value,
 }
 
 impl<'a> Session<'a> {
@@ -61,7 +70,8 @@ impl<'a> Session<'a> {
             store,
             summary,
             storage: Storage::new(home.session_folder(&id)),
-            screen,
+            screen: screen.into(),
+            is_resumed: false,
             _lock: lock,
         })
     }
@@ -80,7 +90,8 @@ impl<'a> Session<'a> {
             store,
             summary,
             storage: Storage::new(folder),
-            screen: Live::new(false, true),
+            screen: Live::new(false, true).into(),
+            is_resumed: false,
             _lock: lock,
         })
     }
@@ -89,29 +100,53 @@ impl<'a> Session<'a> {
         &self.summary.id
     }
 
-    /// Writes the event to the log, and only then shows it.
-    pub fn record(&mut self, event: Event) -> Result<()> {
-        self.summary.work = event.work().unwrap_or(self.summary.work);
-        self.screen.show(&self.store.append(&self.summary, event)?);
-        Ok(())
+    /// Readies a session that was claimed for a new sandbox, which starts from its checkpoint.
+    pub async fn reopen(mut self, screen: Live) -> Result<Self> {
+        self.settle().await?;
+        self.storage.remove_workspace()?;
+        // The project itself is the starting point again.
+        if matches!(self.summary.work, Work::Applied | Work::Discarded) {
+            self.storage.remove_changes()?;
+        }
+        (*self.screen.get_mut(), self.is_resumed) = (screen, true);
+        Ok(self)
     }
 
-    fn begin(&mut self, backend: Backend, model: Option<&str>, in_place: bool) -> Result<()> {
-        self.record(Event::Started {
-            session: self.id().to_owned(),
-            project: self.summary.project.clone(),
-            sandbox: backend.name().to_owned(),
-            model: model.map(str::to_owned),
-            in_place,
+    pub fn screen(&self) -> RefMut<'_, Live> {
+        self.screen.borrow_mut()
+    }
+
+    /// For an event that says what has become of the session's changes.
+    pub fn record(&mut self, event: Event) -> Result<()> {
+        self.summary.work = event.work().unwrap_or(self.summary.work);
+        self.log(event).map(drop)
+    }
+
+    /// Writes the event to the log, and only then shows it. Returns its number.
+    pub fn log(&self, event: Event) -> Result<i64> {
+        let record = self.store.append(&self.summary, event)?;
+        self.screen().show(&record);
+        Ok(record.sequence)
+    }
+
+    fn begin(&mut self, backend: Backend, purpose: Option<Purpose>, in_place: bool) -> Result<()> {
+        let (session, project, sandbox) =
+            (self.id().to_owned(), self.summary.project.clone(), backend.name().to_owned());
+        self.record(match purpose {
+            Some(Purpose { model, flags }) if self.is_resumed => Event::Resumed { sandbox, model, flags },
+            purpose => {
+                let (model, flags) = purpose.map(|purpose| (purpose.model, purpose.flags)).unzip();
+                Event::Started { session, project, sandbox, model, in_place, flags }
+            }
         })
     }
 
-    pub fn note(&mut self, text: String) -> Result<()> {
-        self.record(Event::Notice { text, warning: false })
+    pub fn note(&self, text: String) -> Result<()> {
+        self.log(Event::Notice { text, warning: false }).map(drop)
     }
 
-    pub fn warn(&mut self, text: String) -> Result<()> {
-        self.record(Event::Notice { text, warning: true })
+    pub fn warn(&self, text: String) -> Result<()> {
+        self.log(Event::Notice { text, warning: true }).map(drop)
     }
 }
 

@@ -31,13 +31,14 @@ fn main() -> Result<(), Box<dyn Error>> {
                 let middle = short_up_to.midpoint(long_from);
                 *if probe.rates(middle) == Some(usual) { &mut short_up_to } else { &mut long_from } = middle;
             }
+            let window = model.context_window().unwrap_or(0);
             let [provider, name] = [provider, model.id()].map(|name| {
                 names += name;
                 names.len() - name.len()..names.len()
             });
             writeln!(
                 table,
-                "Listing {{ provider: {provider:?}, model: {name:?}, usual: {usual:?}, long_from: {long_from}, long: {long:?} }},"
+                "Listing {{ provider: {provider:?}, model: {name:?}, window: {window}, usual: {usual:?}, long_from: {long_from}, long: {long:?} }},"
             )?;
         }
     }

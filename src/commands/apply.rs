@@ -52,7 +52,7 @@ pub fn land(session: &mut Session<'_>, checkpoint: &Checkpoint) -> Result<Applie
     session.record(Event::Applied { files: applied.changes.len(), commits: applied.commits.len() })?;
     session.store.sync()?;
 
-    let mut page = session.screen.fresh_line();
+    let mut page = session.screen().fresh_line();
     for note in &applied.notes {
         page.labelled(CYAN.bold(), "note:", note);
     }

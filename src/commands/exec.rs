@@ -48,11 +48,10 @@ pub async fn run(home: &Home, flags: Exec, json: bool) -> Result<u8> {
             ready = running.ready() => ready?,
         }
         running.session.record(Event::Command { arguments })?;
-        let Running { sandbox, asker, session, .. } = &mut running;
-        let sharing = asker.sharing.clone();
+        let (sharing, sandbox) = (running.asker.get_mut().sharing.clone(), &running.sandbox);
         let ending = tokio::select! {
             biased;
-            failed = asker.attend(session) => failed.map(|never| match never {}),
+            failed = running.attend_questions() => failed.map(|never| match never {}),
             ending = attend(sandbox, flags.command, &mut signals, &sharing, json) => ending,
         };
         sharing.raw.take();

@@ -44,9 +44,14 @@ pub async fn run(home: &Home, flags: Log, json: bool) -> Result<()> {
             store.read(&session, seen, |record: Record| {
                 seen = record.sequence;
                 match &record.event {
-                    Event::Reply { reply, .. } if flags.replay => screen::write_result(
-                        format!("{}\n", escaped_json(&broker::model::recording_line(reply)?)).as_bytes(),
-                    ),
+                    event
+                        if flags.replay
+                            && let Some(reply) = recorded_reply(event) =>
+                    {
+                        screen::write_result(
+                            format!("{}\n", escaped_json(&broker::model::recording_line(reply)?)).as_bytes(),
+                        )
+                    }
                     _ if flags.replay => Ok(()),
                     _ if json => page.json(&record)?.show(),
                     event => {
@@ -61,6 +66,15 @@ pub async fn run(home: &Home, flags: Log, json: bool) -> Result<()> {
             return Ok(());
         }
         tokio::time::sleep(FOLLOW_PERIOD).await;
+    }
+}
+
+/// A recording is never summarised, but its subagents answer from it too.
+fn recorded_reply(event: &Event) -> Option<&wire::conversation::Reply> {
+    match event {
+        Event::Reply { reply, .. } => Some(reply),
+        Event::Aside { of, event } if of != "summary" => recorded_reply(event),
+        _ => None,
     }
 }
 

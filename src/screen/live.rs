@@ -21,6 +21,10 @@ pub struct Live {
     is_quiet: bool,
     transcript: Transcript,
     line: Line,
+    /// How much of the model's window is in use, in percent.
+    context: Option<u64>,
+    /// The text of the latest reply, where that was shown as it streamed.
+    streamed: String,
 }
 
 /// What the cursor's line holds.
@@ -44,6 +48,8 @@ impl Live {
             is_quiet,
             transcript: Transcript::excerpted(PIPE_COLUMNS),
             line: Line::Nothing,
+            context: None,
+            streamed: String::new(),
         }
     }
 
@@ -51,10 +57,17 @@ impl Live {
         self.json
     }
 
+    pub fn set_context(&mut self, tokens: u64, window: u64) {
+        self.context = Some(tokens.saturating_mul(100) / window.max(1));
+    }
+
     /// A session goes on when its screen is gone: the log has everything.
     pub fn show(&mut self, record: &Record) {
         let event = &record.event;
         self.transcript.tally(event);
+        if let Event::Reply { reply, .. } = event {
+            self.streamed = reply.text();
+        }
         if self.json {
             let _ = Page::result().json(record).and_then(Page::show);
             // These are for the person, wherever the events go.
@@ -70,12 +83,12 @@ impl Live {
             Event::Message { .. } | Event::ToolResult(_) | Event::Retry { .. } | Event::Notice { .. } => {
                 Some("waiting for the model")
             }
-            Event::ToolCall(_) => Some("running"),
+            Event::ToolCall(_) | Event::Aside { .. } => Some("running"),
             _ => None,
         };
         if let Some(doing) = doing.filter(|_| self.is_animated) {
             let totals = if self.transcript.steps > 0 {
-                format!(" · {}", self.transcript.totals())
+                format!(" · {} · {}% of the context", self.transcript.totals(), self.context.unwrap_or(0))
             } else {
                 String::new()
             };
@@ -108,7 +121,11 @@ impl Live {
 
     /// The run's result, unless it has just been shown on the same screen.
     pub fn result(&mut self, text: &str) {
-        let was_shown = self.json || self.is_animated && io::stdout().is_terminal();
+        let was_shown = self.json
+            || self.is_animated
+                && io::stdout().is_terminal()
+                && text.trim_end().ends_with(self.streamed.trim())
+                && !self.streamed.trim().is_empty();
         if !was_shown && !text.trim().is_empty() {
             let _ = self.fresh_line().show();
             let _ = Page::result().line(PLAIN, &text.trim().replace("\r\n", "\n")).show();

@@ -18,6 +18,8 @@ pub struct Transcript {
     cost: Option<f64>,
     /// The calls whose result is of no interest unless it is an error.
     quiet_calls: Vec<String>,
+    /// The ids of the calls of subagents, in order.
+    helpers: Vec<String>,
 }
 
 impl Transcript {
@@ -27,11 +29,13 @@ impl Transcript {
 
     /// Counts an event, whether it is shown or not.
     pub fn tally(&mut self, event: &Event) {
+        let (event, is_aside) =
+            if let Event::Aside { event, .. } = event { (&**event, true) } else { (event, false) };
         if let Event::Reply { usage, cost, .. } = event {
-            self.steps += 1;
+            self.steps += usize::from(!is_aside);
             self.tokens = self.tokens.saturating_add(usage.total());
             self.cost = cost.map(|cost| cost + self.cost.unwrap_or(0.0)).or(self.cost);
-            self.quiet_calls.clear();
+            self.quiet_calls.retain(|_| is_aside);
         }
     }
 
@@ -65,7 +69,37 @@ impl Transcript {
             Event::Notice { text, warning: false } => page.labelled(CYAN.bold(), "note:", text),
             Event::Preamble(_) => page,
             Event::MachineLog { source, text } => page.labelled(DIM, &format!("{source}:"), text),
-            Event::Message { text } | Event::Answer { text } => page.labelled(BOLD, ">", text),
+            Event::Resumed { sandbox, model, .. } => {
+                page.line(DIM, &format!("resumed · {sandbox} · {model}"))
+            }
+            Event::Forked { from } => page.line(YELLOW, &format!("forked from session {from}")),
+            Event::Rewound { turns: 0, .. } => page.line(YELLOW, "the rewind was undone"),
+            Event::Rewound { turns, .. } => {
+                page.line(YELLOW, &format!("went back {}", counted(*turns, "turn")))
+            }
+            Event::Nudge { text } => page.labelled(DIM, "nudge:", text),
+            Event::Plan { text } => page.labelled(CYAN.bold(), "plan:", text),
+            Event::PlanAccepted => page.line(GREEN, "the plan is accepted"),
+            Event::Pinned { .. } => page,
+            Event::Compacted { tokens_before, tokens_after, summary, .. } => {
+                page.line(
+                    YELLOW,
+                    &format!(
+                        "compacted the conversation from about {tokens_before} tokens to {tokens_after}"
+                    ),
+                );
+                summary
+                    .iter()
+                    .filter(|_| self.columns.is_none())
+                    .fold(page, |page, summary| page.labelled(DIM, "summary:", summary))
+            }
+            Event::Uncompacted { .. } => page.line(YELLOW, "the compaction was undone"),
+            Event::Aside { of, event } => match &**event {
+                Event::ToolCall(call) => self.call(call, page.put(DIM, &format!("  {} ", self.helper(of)))),
+                Event::ToolResult(result) if self.columns.is_none() => self.result(result, page),
+                _ => page,
+            },
+            Event::Message { text, .. } | Event::Answer { text } => page.labelled(BOLD, ">", text),
             Event::Reply { reply, .. } => {
                 reply.blocks.iter().fold(page, |page, block| match &block.content {
                     Content::Text { text } if !text.trim().is_empty() => page.line(PLAIN, text.trim()),
@@ -104,21 +138,41 @@ impl Transcript {
         };
     }
 
+    fn helper(&self, id: &str) -> String {
+        format!("#{}", self.helpers.iter().rposition(|helper| helper == id).map_or(0, |place| place + 1))
+    }
+
     fn call<'a>(&mut self, call: &Call, page: &'a mut Page) -> &'a mut Page {
         let arguments: Value = serde_json::from_str(&call.arguments).unwrap_or_default();
-        if matches!(call.name.as_str(), "read" | "ask" | "web_fetch") && self.columns.is_some() {
+        if matches!(
+            call.name.as_str(),
+            "read" | "ask" | "web_fetch" | "open" | "plan" | "skill" | "respond" | "no_response"
+        ) && self.columns.is_some()
+        {
             self.quiet_calls.push(call.id.clone());
         }
         match (
             call.name.as_str(),
             arguments["command"].as_str(),
-            ["path", "url", "query"].iter().find_map(|key| arguments[key].as_str()),
+            ["path", "url", "query", "name"].iter().find_map(|key| arguments[key].as_str()),
         ) {
             ("ask", ..) if arguments["question"].is_string() => page,
-            ("shell", Some(command), _) => page.labelled(CYAN.bold(), "$", &self.excerpt(command).join("\n")),
-            (name @ ("read" | "write" | "edit" | "web_fetch" | "web_search"), _, Some(path)) => {
-                page.labelled(CYAN.bold(), name, path)
+            ("plan", ..) if arguments["plan"].is_string() => page,
+            ("respond" | "no_response", ..) if self.columns.is_some() => page,
+            ("subagent", ..) if let Some(task) = arguments["task"].as_str() => {
+                self.helpers.push(call.id.clone());
+                page.labelled(
+                    CYAN.bold(),
+                    &format!("subagent {}", self.helper(&call.id)),
+                    &self.excerpt(task).join("\n"),
+                )
             }
+            ("shell", Some(command), _) => page.labelled(CYAN.bold(), "$", &self.excerpt(command).join("\n")),
+            (
+                name @ ("read" | "write" | "edit" | "web_fetch" | "web_search" | "open" | "close" | "skill"),
+                _,
+                Some(path),
+            ) => page.labelled(CYAN.bold(), name, path),
             (name, ..) => {
                 page.labelled(CYAN.bold(), &fitted(name, 40), &self.excerpt(&call.arguments).join("\n"))
             }

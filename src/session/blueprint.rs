@@ -87,11 +87,30 @@ impl Blueprint {
         let applies_at_end = flags.in_place && backend.is_machine();
         let planning = Planning::start(
             &project,
-            Options { backend, image: None, in_place: flags.in_place && !applies_at_end, include, foreign },
+            Options {
+                backend,
+                image: None,
+                is_read_only: false,
+                in_place: flags.in_place && !applies_at_end,
+                include,
+                foreign,
+            },
         );
         let resources = Resources::of(&config.sandbox).overridden_by(&own.sandbox);
         let wiring = Wiring::new(home, config, root, &own, &flags.grants, searches).map_err(bad_usage)?;
         Ok(Self { project, planning, mounts, applies_at_end, image, resources, wiring, distrust })
+    }
+
+    /// For as long as a plan has not been accepted.
+    pub fn forbid_changes(&mut self) -> Result<()> {
+        ensure!(
+            self.planning.options.backend.isolates(),
+            "the host back end cannot keep the workspace read-only, as `approval = \"review\"` needs"
+        );
+        self.planning.options.is_read_only = true;
+        self.mounts.iter_mut().for_each(|mount| mount.access = Access::ReadOnly);
+        self.wiring.forbid_writes();
+        Ok(())
     }
 
     /// On a first use this can take minutes, so every other input should have been checked.

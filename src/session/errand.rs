@@ -48,7 +48,7 @@ impl Errand<'_> {
         session.begin(equipment.backend, None, false)?;
 
         let mut spec = home.bare_sandbox(equipment, &session.storage)?;
-        let (proxy, mut asker) = open_gate(&session, wiring, &mut spec)?;
+        let (proxy, _, mut asker) = open_gate(&session, wiring, &mut spec)?;
         (spec.directory, spec.overlays) = ("/tmp".into(), true);
         let (done, mut session) = match async { spec.launch()?.connect(&spec).await }.await {
             Ok(mut sandbox) => {
@@ -64,7 +64,7 @@ impl Errand<'_> {
             Err(error) => (Err(error), session),
         };
         session.keep(Checkpoint::default())?;
-        asker.finish(&mut session)?;
+        asker.finish(&session)?;
         let failure = |error| Ending::Failed(anyhow!(Report::of(error).summary()), status::FAILED);
         session.record(done.as_ref().err().map_or(Ending::Done, failure).event())?;
         done

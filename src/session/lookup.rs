@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use diagnostic::problem;
-use store::{Filter, Session, Store};
+use store::{Event, Filter, Session, Store};
 use workspace::Project;
 
 use crate::ending::bad_usage;
@@ -48,6 +48,22 @@ impl Lookup<'_> {
         let root = current_project(self.home).map_err(|_| none())?.root;
         let sessions = self.store.sessions(&Filter { project: root.to_str(), ..Filter::default() })?;
         if sessions.is_empty() { Err(none()) } else { Ok(sessions) }
+    }
+
+    /// The named session, or else the latest here that had an agent.
+    pub fn conversation(&self, name: Option<&str>) -> Result<Session> {
+        let is_command = |session: &Session| {
+            matches!(
+                self.store.latest(session, &["started", "resumed"]),
+                Ok(None | Some((_, Event::Started { model: None, .. })))
+            )
+        };
+        let none =
+            || problem("no conversation was started from this folder", "`steading run TASK` starts one");
+        name.map_or_else(
+            || self.here()?.into_iter().find(|session| !is_command(session)).ok_or_else(none),
+            |name| self.named(name),
+        )
     }
 
     pub fn named_or_latest(&self, name: Option<&str>) -> Result<Session> {

@@ -25,7 +25,7 @@ impl Session<'_> {
     ) -> Result<()> {
         let Some(manifest) = manifest else {
             sandbox.stop().await;
-            return self.keep(Checkpoint::default());
+            return self.keep_earlier();
         };
         let checkpoint = match self.checkpoint(sandbox, spec, &manifest).await {
             Ok(checkpoint) => checkpoint,
@@ -58,7 +58,7 @@ impl Session<'_> {
                     }
                     self.checkpoint_afresh(&manifest).await
                 }
-                None => Ok(Checkpoint::default()),
+                None => self.storage.checkpoint().map(Option::unwrap_or_default),
             };
             self.keep(
                 checkpoint
@@ -119,15 +119,23 @@ impl Session<'_> {
         self.checkpoint(sandbox, &spec, manifest).await
     }
 
+    /// Where nothing has run, the work is what a resumed session had before.
+    pub(super) fn keep_earlier(&mut self) -> Result<()> {
+        self.keep(self.storage.checkpoint()?.unwrap_or_default())
+    }
+
     /// Records the checkpoint, and frees whatever it makes unnecessary.
-    pub(super) fn keep(&mut self, checkpoint: Checkpoint) -> Result<()> {
+    pub fn keep(&mut self, checkpoint: Checkpoint) -> Result<()> {
         let in_place = checkpoint.in_place;
         // First, since a full disk may have no room for the record until then.
         if checkpoint.has_work() {
             remove_tree(&self.storage.sandbox())?;
             self.storage.drop_delivered()?;
         } else {
-            self.storage.remove_workspace().and_then(|()| self.storage.remove_changes())?;
+            self.storage.remove_workspace()?;
+            if !self.storage.has_marks() {
+                self.storage.remove_changes()?;
+            }
         }
         let left_out =
             checkpoint.left_out.iter().filter(|name| !ROUTINE.iter().any(|end| name.ends_with(end)));

@@ -1,16 +1,20 @@
 //! A session with a living sandbox: how it starts and how it ends.
 
+use std::cell::OnceCell;
+use std::convert::Infallible;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use broker::{Furnishing, Proxy};
+use broker::{Furnishing, Gate, Proxy};
 use diagnostic::Report;
 use sandbox::{Launched, NoOverlays, Sandbox, Spec};
 use store::Event;
+use tokio::sync::Mutex;
 use tokio::task::JoinHandle;
-use workspace::{Filled, Manifest, Options, Parcel, Plan};
+use workspace::{Filled, Manifest, Options, Parcel, Plan, Project};
 
-use super::{Blueprint, Session};
+use super::{Blueprint, Purpose, Session};
 use crate::asking::Asker;
 use crate::ending::Ending;
 use crate::network::Wiring;
@@ -28,9 +32,15 @@ pub struct Running<'a> {
     pub sandbox: Sandbox,
     pub spec: Spec,
     pub is_repository: bool,
-    pub asker: Asker,
-    filling: Option<JoinHandle<Result<Filled>>>,
-    manifest: Option<Manifest>,
+    pub project: Project,
+    /// The project's root, as the guest sees it.
+    pub root_inside: PathBuf,
+    pub gate: Gate,
+    pub asker: Mutex<Asker>,
+    filling: Mutex<Option<JoinHandle<Result<Filled>>>>,
+    manifest: OnceCell<Manifest>,
+    /// Whatever the guest says it has changed does not count.
+    is_read_only: bool,
     applies_at_end: bool,
 }
 
@@ -40,16 +50,18 @@ impl<'a> Running<'a> {
     pub async fn start(
         mut session: Session<'a>,
         (blueprint, equipment): (Blueprint, Equipment),
-        model: Option<&str>,
+        purpose: Option<Purpose>,
         signals: &mut Signals,
         failed: u8,
     ) -> Result<Option<Self>> {
         let (named, applies_at_end) = (blueprint.mounts.clone(), blueprint.applies_at_end);
-        let (launched, spec, plan, proxy, asker) = match launch(&mut session, blueprint, equipment, model) {
-            Ok(launched) => launched,
-            Err(error) => return abandon(session, Ending::Failed(error, failed)),
-        };
-        let is_repository = plan.is_repository();
+        let (project, is_read_only) = (blueprint.project.clone(), blueprint.planning.options.is_read_only);
+        let (launched, spec, plan, (proxy, gate, asker)) =
+            match launch(&mut session, blueprint, equipment, purpose) {
+                Ok(launched) => launched,
+                Err(error) => return abandon(session, Ending::Failed(error, failed)),
+            };
+        let (is_repository, root_inside) = (plan.is_repository(), plan.inside(&project.root));
         let mut filling =
             tokio::task::spawn_blocking(move || plan.fill().context("could not copy the project"));
         let connected = tokio::select! {
@@ -82,20 +94,25 @@ impl<'a> Running<'a> {
             sandbox,
             spec,
             is_repository,
-            asker,
-            filling: Some(filling),
-            manifest: None,
+            project,
+            root_inside,
+            gate,
+            asker: asker.into(),
+            filling: Some(filling).into(),
+            manifest: OnceCell::new(),
+            is_read_only,
             applies_at_end,
         }))
     }
 
     /// Waits for the workspace. Nothing may run in the sandbox before.
-    pub async fn ready(&mut self) -> Result<()> {
-        let Some(filling) = &mut self.filling else { return Ok(()) };
+    pub async fn ready(&self) -> Result<()> {
+        let mut slot = self.filling.lock().await;
+        let Some(filling) = &mut *slot else { return Ok(()) };
         let filled = filling.await;
-        self.filling = None;
+        *slot = None;
         let Filled { manifest, withheld, tracked_secrets, warnings, to_install, .. } = filled??;
-        self.manifest = Some(manifest);
+        let _ = self.manifest.set(manifest);
         if !withheld.is_empty() {
             self.session.note(format!(
                 "withheld as likely secrets: {} (--include PATH lets one in)",
@@ -113,11 +130,32 @@ impl<'a> Running<'a> {
             self.session
                 .note(format!("the image has its own toolchains, so these need installing again:\n{list}"))?;
         }
-        std::mem::take(&mut self.sandbox.warnings)
-            .into_iter()
+        self.sandbox
+            .warnings
+            .iter()
+            .cloned()
             .chain(warnings)
             .take(MOST_WARNINGS)
             .try_for_each(|warning| self.session.warn(warning))
+    }
+
+    /// Puts the gate's questions to the person, for as long as it is polled.
+    pub async fn attend_questions(&self) -> Result<Infallible> {
+        self.asker.lock().await.attend(&self.session).await
+    }
+
+    /// A checkpoint that stops nothing in the sandbox.
+    pub async fn save_point(&self) -> Result<()> {
+        let Some(manifest) = self.manifest.get().filter(|manifest| !manifest.in_place && !self.is_read_only)
+        else {
+            return Ok(());
+        };
+        self.session
+            .storage
+            .take_checkpoint(manifest, &self.sandbox, self.spec.output_inside().to_owned())
+            .await?;
+        self.session.storage.forget_unused()?;
+        self.session.store.sync()
     }
 
     /// Adds what the guest said to an error that came from its death.
@@ -129,15 +167,17 @@ impl<'a> Running<'a> {
 
     /// Saves the work, stops the sandbox and records the end, however the session went.
     pub async fn finish(mut self, mut ending: Ending, signals: &mut Signals, failed: u8) -> Result<u8> {
-        if let Some(filling) = self.filling.take() {
+        if let Some(filling) = self.filling.get_mut().take() {
             // Nothing has run, so there is nothing to save, and no point in finishing a delivery.
             if self.spec.vm.is_some() {
                 self.sandbox.kill().await;
             }
             let _ = filling.await;
         }
-        let Self { mut session, sandbox, spec, manifest, mut asker, applies_at_end, .. } = self;
-        let _ = session.screen.fresh_line().show();
+        let Self { mut session, sandbox, spec, manifest, gate, asker, is_read_only, applies_at_end, .. } =
+            self;
+        let manifest = manifest.into_inner().filter(|_| !is_read_only);
+        let _ = session.screen().fresh_line().show();
         let logs = sandbox.logs();
         let saved = tokio::select! {
             saved = session.save_work(sandbox, &spec, manifest) => saved,
@@ -161,17 +201,20 @@ impl<'a> Running<'a> {
             ending = Ending::Failed(error, failed);
         }
         for (source, mut text) in logs.texts() {
-            asker.gate.scrub(&mut text);
+            gate.scrub(&mut text);
             let _ = session.record(Event::MachineLog { source: source.into(), text });
         }
         if spec.image.is_some() {
             let _ = session.settle_stillborn().await;
         }
-        asker.gate.finish_refreshing().await;
-        let recorded = asker.finish(&mut session).and_then(|()| session.record(ending.event()));
-        if session.summary.work == store::Work::Unapplied && !session.screen.is_json() {
+        gate.finish_refreshing().await;
+        let recorded = asker.into_inner().finish(&session).and_then(|()| session.record(ending.event()));
+        if session.summary.work == store::Work::Unapplied
+            && !session.screen().is_json()
+            && !matches!(ending, Ending::Paused)
+        {
             let advice = "Review them with `steading diff`, and keep them with `steading apply`.";
-            session.screen.fresh_line().line(DIM, advice).show()?;
+            session.screen().fresh_line().line(DIM, advice).show()?;
         }
         // A command that changed nothing has nothing to lose to a power cut, and should be quick.
         let is_trivial =
@@ -181,21 +224,25 @@ impl<'a> Running<'a> {
     }
 }
 
+/// What serves a sandbox's requests.
+type Doorkeepers = (Proxy, Gate, Asker);
+
 fn launch(
     session: &mut Session<'_>,
     blueprint: Blueprint,
     equipment: Equipment,
-    model: Option<&str>,
-) -> Result<(Launched, Spec, Plan, Proxy, Asker)> {
+    purpose: Option<Purpose>,
+) -> Result<(Launched, Spec, Plan, Doorkeepers)> {
     let Blueprint { project, planning, mounts, wiring, distrust, .. } = blueprint;
     let Options { backend, in_place, .. } = planning.options;
-    session.begin(backend, model, in_place)?;
+    let is_new_conversation = purpose.is_some() && !session.is_resumed;
+    session.begin(backend, purpose, in_place)?;
     if !backend.isolates() {
         session.warn(
             "the host back end gives no isolation: commands run as you, with your files and network".into(),
         )?;
     }
-    if project.root != project.directory && model.is_some() {
+    if project.root != project.directory && is_new_conversation {
         session.note(format!("the workspace is the whole repository, {}", project.root.display()))?;
     }
 
@@ -204,7 +251,7 @@ fn launch(
     let mut spec = session.home.bare_sandbox(equipment, &session.storage)?;
     // A machine needs none of what follows until its guest answers.
     let booting = backend.is_machine().then(|| spec.launch());
-    let (proxy, asker) = open_gate(session, wiring, &mut spec)?;
+    let broker = open_gate(session, wiring, &mut spec)?;
     let mut plan = Plan::new(planning, session.storage.clone())?;
     (spec.directory, spec.overlays) = (plan.inside(&project.directory), true);
     spec.mounts = [plan.mounts(), mounts.clone()].concat();
@@ -220,23 +267,27 @@ fn launch(
         }
         launched => launched,
     };
-    Ok((launched?, spec, plan, proxy, asker))
+    Ok((launched?, spec, plan, broker))
 }
 
 /// Also gives `spec` what a sandbox needs in order to use the gate.
-pub(super) fn open_gate(session: &Session<'_>, wiring: Wiring, spec: &mut Spec) -> Result<(Proxy, Asker)> {
+pub(super) fn open_gate(
+    session: &Session<'_>,
+    wiring: Wiring,
+    spec: &mut Spec,
+) -> Result<(Proxy, Gate, Asker)> {
     let (gate, notices) = wiring.open(session.home, &session.summary)?;
     let proxy = Proxy::new(gate.clone())?;
     let Furnishing { variables, forwarded, has_tunnels } = proxy.furnishing()?;
     let (certificate, is_sealed) = (proxy.certificate().to_owned(), !gate.can_admit()?);
     spec.network = sandbox::Network { certificate, has_tunnels, is_sealed, variables, forwarded };
-    Ok((proxy, Asker::new(gate, notices)))
+    Ok((proxy, gate.clone(), Asker::new(gate, notices)))
 }
 
 /// For a session in which nothing ran. The first error is the one that matters.
 fn abandon<T>(mut session: Session<'_>, ending: Ending) -> Result<Option<T>> {
-    let _ = session.keep(workspace::Checkpoint::default());
+    let _ = session.keep_earlier();
     let _ = session.record(ending.event());
-    let _ = session.screen.fresh_line().show();
+    let _ = session.screen().fresh_line().show();
     ending.into_result().map(|_| None)
 }

@@ -161,9 +161,10 @@ fn arguments_that_do_not_parse_and_cut_off_calls_never_run() {
 
 #[test]
 fn a_tool_that_is_switched_off_is_neither_offered_nor_run() {
+    let settings =
+        "[tools]\nshell = false\nask = false\nplan = false\nskill = false\nsubagent = false\nopen = false";
     let mut rig = Rig::new();
-    let server =
-        rig.model("openai", "[tools]\nshell = false\nask = false", vec![shell("touch a"), say("Done.")]);
+    let server = rig.model("openai", settings, vec![shell("touch a"), say("Done.")]);
     rig.steading(&["run", "task"]).succeeded();
     assert_eq!(server.requests()[0].json()["tools"].as_array().unwrap().len(), 3);
     assert_eq!(rig.results(), ["Error: there is no tool named \"shell\". The tools are: read, write, edit"]);
@@ -207,7 +208,7 @@ fn a_question_with_nobody_there_exits_4_with_the_work_kept() {
 
 #[test]
 fn a_limit_exits_3_with_the_work_kept() {
-    for (flag, value, steps) in [("--max-steps", "2", 2), ("--max-cost", "0.01", 2)] {
+    for (flag, value, steps) in [("--max-steps", "2", 2), ("--max-cost", "0.012", 2)] {
         let mut rig = Rig::new();
         let server = rig.model("openai", "", vec![shell("echo >> a"); 10]);
         rig.steading(&["run", flag, value, "task"]).exited(3).said(&[flag]);

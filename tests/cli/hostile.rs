@@ -119,12 +119,19 @@ fn limits_and_switches_hold_whatever_the_agent_sends() {
     let cases = [
         (vec![json!("Complete"); 10], 3, "limit of 2 steps"),
         (vec![json!({ "Say": "x".repeat(7 << 20) }); 10], 3, "passed 64 MiB"),
-        (vec![json!({ "Ask": "Your password?" })], 1, "switched off"),
+        (vec![json!("Complete"), json!({ "Serve": ["fixed"] })], 1, "switched off"),
         (vec![json!({ "Started": "made-up" })], 1, "did not make"),
     ];
+    let call = json!({ "index": 0, "id": "fixed", "function": { "name": "ask", "arguments": "{}" } });
+    let event = json!({ "choices": [{ "delta": { "tool_calls": [call] }, "finish_reason": "tool_calls" }] });
+    let asking = testkit::Answer::Status(
+        200,
+        vec![("content-type", "text/event-stream".into())],
+        format!("data: {event}\n\ndata: [DONE]\n\n"),
+    );
     for (requests, code, phrase) in cases {
         let mut rig = Rig::plain();
-        let server = rig.model("openai", "[tools]\nask = false", vec![testkit::say("Hello."); 10]);
+        let server = rig.model("openai", "[tools]\nask = false", vec![asking.clone(); 10]);
         Guest { agent: [vec![begin.clone()], requests].concat(), ..Guest::default() }.install(&mut rig);
         rig.steading(&["run", "--max-steps", "2", "task"]).exited(code).said(&[phrase]);
         assert!(server.requests().len() <= 2);

@@ -16,7 +16,7 @@ fn a_request_that_cannot_fit_is_never_sent() {
     for (limits, flags, sent, phrase) in [
         ("", &["--max-cost", "0.001"][..], 0, "--max-cost"),
         ("[limits]\ntokens = 3000", &["--model", "test/unpriced"], 2, "limits.tokens"),
-        ("[limits.agent]\ncost = 0.01", &[], 2, "limits.agent.cost"),
+        ("[limits.agent]\ncost = 0.012", &[], 2, "limits.agent.cost"),
         ("[limits.day]\ntokens = 2000", &[], 1, "limits.day.tokens"),
     ] {
         let mut rig = Rig::plain().with_flags(flags);

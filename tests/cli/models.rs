@@ -31,7 +31,7 @@ fn every_api_holds_a_conversation_in_which_each_request_extends_the_last() {
 
         let requests = server.requests();
         assert!(requests[0].path == path && requests[0].header(header).unwrap().ends_with(KEY), "{api}");
-        assert!(requests[0].body.len() <= 5400, "{api}: {} bytes", requests[0].body.len());
+        assert!(requests[0].body.len() <= 9000, "{api}: {} bytes", requests[0].body.len());
         assert_holds(&requests[1].text(), &["42\\n"]);
         let marker = r#","cache_control":{"type":"ephemeral"}"#;
         assert_eq!(requests[2].text().matches(marker).count(), if api == "anthropic" { 2 } else { 0 });

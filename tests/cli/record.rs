@@ -18,8 +18,8 @@ fn json_output_is_the_log_and_pipes_get_plain_text() {
         types,
         [
             "started",
-            "preamble",
             "message",
+            "preamble",
             "reply",
             "tool_call",
             "tool_result",

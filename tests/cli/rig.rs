@@ -127,9 +127,18 @@ impl Rig {
         write(&self.data.join("config.toml"), text);
     }
 
+    /// Adds a line to the config, just before `place`.
+    pub fn configure(&self, line: &str, place: &str) {
+        let text = std::fs::read_to_string(self.data.join("config.toml")).unwrap();
+        self.config(&text.replacen(place, &format!("{line}\n{place}"), 1));
+    }
+
     /// Sets up a scripted model. `more` goes on in the provider's table.
     pub fn model(&mut self, api: &str, more: &str, answers: Vec<Answer>) -> Server {
-        let server = Server::script(answers).unwrap();
+        self.served_by(Server::script(answers).unwrap(), api, more)
+    }
+
+    pub fn served_by(&mut self, server: Server, api: &str, more: &str) -> Server {
         self.set("TEST_KEY", KEY);
         let key = if more.contains("api_key") { "" } else { "api_key = { env = 'TEST_KEY' }" };
         let price = "[models.'test/coder']\nprice = { input = 3.0, output = 15 }";

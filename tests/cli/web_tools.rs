@@ -40,7 +40,7 @@ fn they_are_offered_only_when_they_can_work_and_the_first_request_stays_small() 
         let server = rig.model("openai", &config, vec![say("Done.")]);
         rig.steading(&["run", "task"]).succeeded();
         assert_eq!(offered(&server), expected, "{config}");
-        assert!(server.requests()[0].body.len() <= 5400);
+        assert!(server.requests()[0].body.len() <= 9000);
     }
 }
 

@@ -1,6 +1,7 @@
 //! The built-in agent. It runs inside the sandbox, and reaches the model and the person only
 //! through a [`Host`].
 
+mod habits;
 mod prompt;
 mod tools;
 
@@ -11,7 +12,8 @@ use tokio::net::unix::pipe;
 use wire::conversation::{Call, Preamble, Request, Response, Task, ToolResult};
 use wire::process::Exit;
 
-use crate::tools::{Action, Output, Toolbox};
+use crate::habits::Habits;
+use crate::tools::Toolbox;
 
 /// The other end of the conversation.
 pub trait Host {
@@ -42,27 +44,46 @@ const CUT_OFF: &str =
 const CUT_OFF_CALL: &str =
     "Not run: your reply hit the output limit during this call. Do it in smaller pieces.";
 
-/// Works on `task` until the model replies without calling a tool.
+const NUDGE: &str =
+    "Nobody sees plain text. Call a tool: `respond` to answer, or `no_response` to end without an answer.";
+
+struct Agent<'a, H> {
+    task: &'a Task,
+    host: &'a mut H,
+    toolbox: Toolbox,
+    habits: Habits,
+    step: usize,
+}
+
+/// Works until the model ends the turn.
 pub async fn run(task: Task, host: &mut impl Host, surroundings: Surroundings) -> io::Result<()> {
-    let mut toolbox = Toolbox::new(&task, surroundings);
-    host.tell(Request::Begin(Preamble { system: prompt::system(&task), tools: toolbox.specs() })).await?;
-    host.tell(Request::Say(task.text)).await?;
+    let toolbox = Toolbox::new(&task, surroundings);
+    let mut agent = Agent { task: &task, host, toolbox, habits: Habits::new(task.manner), step: 0 };
+    agent.introduce().await?;
+    let mut nudges = 0;
     loop {
-        host.tell(Request::Complete).await?;
-        let Response::Calls { mut calls, cut_off } = host.hear().await? else { return Err(out_of_turn()) };
-        if calls.is_empty() && !cut_off {
-            return host.tell(Request::Done).await;
+        for update in agent.toolbox.pin_updates() {
+            agent.host.tell(update).await?;
+        }
+        agent.host.tell(Request::Complete).await?;
+        let Response::Calls { mut calls, cut_off } = agent.host.hear().await? else {
+            return Err(out_of_turn());
+        };
+        nudges = if calls.is_empty() && !cut_off { nudges + 1 } else { 0 };
+        if nudges > if task.manner.forced_tool_use { task.manner.nudges } else { 0 } {
+            return agent.host.tell(Request::Done(None)).await;
         }
         // The last call of a cut-off reply may be incomplete even where it happens to parse.
-        let unfinished = cut_off.then(|| calls.pop());
-        act(&calls, &mut toolbox, host).await?;
-        match unfinished {
-            Some(Some(call)) => {
-                host.tell(Request::Started(call.id.clone())).await?;
-                host.tell(finished(&call, Err(anyhow::anyhow!(CUT_OFF_CALL)))).await?;
-            }
-            Some(None) => host.tell(Request::Say(CUT_OFF.into())).await?,
-            None => {}
+        let unfinished = if cut_off { calls.pop() } else { None };
+        agent.act(&calls).await?;
+        if let Some(call) = unfinished {
+            agent.host.tell(Request::Started(call.id.clone())).await?;
+            agent.host.tell(Request::Finished(call.result(Err(CUT_OFF_CALL)))).await?;
+        } else if calls.is_empty() {
+            agent.host.tell(Request::Say(if cut_off { CUT_OFF } else { NUDGE }.into())).await?;
+        }
+        if let Some(response) = agent.toolbox.response.take() {
+            return agent.host.tell(Request::Done(Some(response))).await;
         }
     }
 }
@@ -85,37 +106,53 @@ pub struct Folders {
     pub scratch: std::path::PathBuf,
 }
 
-/// Runs one reply's calls in order, but neighbouring reads at the same time.
-async fn act(calls: &[Call], toolbox: &mut Toolbox, host: &mut impl Host) -> io::Result<()> {
-    for batch in calls.chunk_by(|a, b| tools::only_reads(a) && tools::only_reads(b)) {
-        for call in batch {
-            host.tell(Request::Started(call.id.clone())).await?;
-        }
-        let actions = join_all(batch.iter().map(|call| toolbox.run(call))).await;
-        for (call, action) in batch.iter().zip(actions) {
-            let output = match action {
-                Ok(Action::Done(output)) => Ok(output),
-                Ok(Action::Ask(question)) => Ok(ask(question, host).await?),
-                Err(error) => Err(error),
-            };
-            host.tell(finished(call, toolbox.note_repeats(call, output))).await?;
-        }
+impl<H: Host> Agent<'_, H> {
+    async fn introduce(&mut self) -> io::Result<()> {
+        let (system, must_call) = (prompt::system(self.task), self.task.manner.forced_tool_use);
+        self.host.tell(Request::Begin(Preamble { system, tools: self.toolbox.specs(), must_call })).await
     }
-    Ok(())
+
+    /// Runs one reply's calls in order, but neighbours that cannot interfere at the same time.
+    async fn act(&mut self, calls: &[Call]) -> io::Result<()> {
+        self.step += 1;
+        for batch in calls.chunk_by(|a, b| tools::can_overlap(a) && tools::can_overlap(b)) {
+            for call in batch {
+                self.host.tell(Request::Started(call.id.clone())).await?;
+            }
+            let (served, own): (Vec<_>, Vec<_>) = batch.iter().partition(|call| self.toolbox.is_served(call));
+            let running = join_all(own.iter().map(|call| self.toolbox.run(call)));
+            let (served, own) = tokio::join!(serve(&served, self.host), running);
+            let mut results = [served?, own].concat();
+            for call in batch {
+                let place =
+                    results.iter().position(|result| result.call_id == call.id).ok_or_else(out_of_turn)?;
+                self.report(call, results.swap_remove(place)).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn report(&mut self, call: &Call, mut result: ToolResult) -> io::Result<()> {
+        if self.habits.observe(self.step, call, &mut result) && self.toolbox.withdraw(&call.name) {
+            result.text += &format!(
+                "\n[`{}` keeps failing, so it is withdrawn for the rest of this turn. Go on without it.]",
+                call.name
+            );
+            self.introduce().await?;
+        }
+        self.host.tell(Request::Finished(result)).await
+    }
 }
 
-async fn ask(question: String, host: &mut impl Host) -> io::Result<Output> {
-    host.tell(Request::Ask(question)).await?;
+async fn serve(calls: &[&Call], host: &mut impl Host) -> io::Result<Vec<ToolResult>> {
+    if calls.is_empty() {
+        return Ok(Vec::new());
+    }
+    host.tell(Request::Serve(calls.iter().map(|call| call.id.clone()).collect())).await?;
     match host.hear().await? {
-        Response::Answer(answer) => Ok(answer.into()),
+        Response::Served(results) => Ok(results),
         Response::Calls { .. } => Err(out_of_turn()),
     }
-}
-
-fn finished(call: &Call, output: anyhow::Result<Output>) -> Request {
-    let failed = output.is_err();
-    let Output { text, image } = output.unwrap_or_else(|error| format!("Error: {error:#}").into());
-    Request::Finished(ToolResult { call_id: call.id.clone(), text, image, failed })
 }
 
 fn out_of_turn() -> io::Error {

@@ -2,26 +2,31 @@
 
 mod capture;
 mod edit;
+mod outline;
+mod pins;
 mod read;
+mod served;
 mod shell;
 mod web;
 mod write;
 
 use std::cell::Cell;
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde_json::{Map, Value, json};
-use wire::conversation::{Call, Image, Search, Task, ToolSpec, Tools};
+use serde_json::{Value, json};
+use wire::conversation::{Call, Image, Request, Search, Task, ToolResult, ToolSpec, Tools};
 
 use crate::{Folders, Shell, Surroundings};
 
+/// Over all turns and subagents, so that each command's log has a name of its own.
+static COMMANDS_RUN: AtomicU64 = AtomicU64::new(0);
+
 /// The most text that one result shows the model.
 const RESULT_BYTES: usize = 30_000;
-const REPEATS_BEFORE_WARNING: u32 = 3;
 
 #[derive(Debug)]
 pub(crate) struct Output {
@@ -35,30 +40,31 @@ impl From<String> for Output {
     }
 }
 
-pub(crate) enum Action {
-    Done(Output),
-    /// Only the host can reach the person.
-    Ask(String),
-}
-
 pub(crate) struct Toolbox {
     enabled: Tools,
+    withdrawn: Vec<String>,
+    must_call: bool,
     shell: Shell,
     folders: Folders,
     web: web::Web,
     search: Option<Search>,
-    commands_run: Cell<u64>,
-    /// The latest call with its result, and how often it has come in a row.
-    repeated: (u64, u32),
+    pins: pins::Pins,
+    /// Set by the tools that end a turn.
+    pub(crate) response: Cell<Option<String>>,
 }
 
 #[derive(Deserialize)]
-struct Question {
-    question: String,
+struct Named {
+    path: String,
 }
 
-pub(crate) fn only_reads(call: &Call) -> bool {
-    matches!(call.name.as_str(), "read" | "web_fetch" | "web_search")
+#[derive(Deserialize)]
+struct Answer {
+    text: String,
+}
+
+pub(crate) fn can_overlap(call: &Call) -> bool {
+    matches!(call.name.as_str(), "read" | "web_fetch" | "web_search" | "subagent")
 }
 
 impl Toolbox {
@@ -70,75 +76,112 @@ impl Toolbox {
         let mut enabled = task.tools;
         enabled.web_fetch &= task.place.has_network;
         enabled.http_request &= task.place.has_network;
-        let search = task.search.clone().filter(|_| enabled.web_search);
+        enabled.web_search &= task.search.is_some();
+        enabled.skill &= !task.skills.is_empty();
+        enabled.open &= enabled.read;
         let web = web::Web { proxy, secrets: placeholders, latest: Default::default() };
-        Self { enabled, shell, folders, web, search, commands_run: Cell::new(0), repeated: (0, 0) }
+        let (withdrawn, pins, response) = Default::default();
+        let (search, must_call) = (task.search.clone(), task.manner.forced_tool_use);
+        let toolbox = Self { enabled, withdrawn, must_call, shell, folders, web, search, pins, response };
+        task.pinned.iter().for_each(|name| toolbox.pins.keep(name.clone(), toolbox.resolve(name)));
+        toolbox
     }
 
     pub(crate) fn specs(&self) -> Vec<ToolSpec> {
-        let Tools { shell, read, write, edit, ask, web_fetch, http_request, .. } = self.enabled;
-        let all = [
-            (shell, shell::spec()),
-            (read, read::spec()),
-            (write, write::spec()),
-            (edit, edit::spec()),
-            (web_fetch, web::fetch_spec()),
-            (self.search.is_some(), web::search_spec()),
-            (http_request, web::request_spec()),
-            (ask, ask_spec()),
+        let own = [
+            shell::spec(),
+            read::spec(),
+            write::spec(),
+            edit::spec(),
+            web::fetch_spec(),
+            web::search_spec(),
+            web::request_spec(),
         ];
-        all.into_iter().filter_map(|(enabled, spec)| enabled.then_some(spec)).collect()
+        let served = [served::ask(), served::plan(), served::skill(), served::subagent()];
+        let ending = [
+            spec(
+                "respond",
+                "Give your answer, and end the turn.",
+                json!({ "text": { "type": "string" } }),
+                &["text"],
+            ),
+            spec("no_response", "End the turn without an answer.", json!({}), &[]),
+        ];
+        own.into_iter()
+            .chain(pins::specs())
+            .chain(served)
+            .chain(ending)
+            .filter(|spec| self.offers(&spec.name))
+            .collect()
     }
 
-    pub(crate) async fn run(&self, call: &Call) -> Result<Action> {
-        let output = match call.name.as_str() {
-            "shell" if self.enabled.shell => {
-                self.commands_run.set(self.commands_run.get() + 1);
-                let log = self.folders.scratch.join(format!("command-{}.log", self.commands_run.get()));
-                shell::run(arguments(call)?, &self.shell, log).await?
+    pub(crate) fn is_served(&self, call: &Call) -> bool {
+        matches!(call.name.as_str(), "ask" | "plan" | "skill" | "subagent") && self.offers(&call.name)
+    }
+
+    /// Returns whether it was offered until now. Those that end a turn always stay.
+    pub(crate) fn withdraw(&mut self, name: &str) -> bool {
+        let was_offered = self.enabled.has(name) && self.offers(name);
+        self.withdrawn.extend(was_offered.then(|| name.to_owned()));
+        was_offered
+    }
+
+    pub(crate) fn pin_updates(&self) -> Vec<Request> {
+        self.pins.updates()
+    }
+
+    pub(crate) async fn run(&self, call: &Call) -> ToolResult {
+        match self.dispatch(call).await {
+            Ok(Output { text, image }) => ToolResult { call_id: call.id.clone(), text, image, failed: false },
+            Err(error) => call.result(Err(error)),
+        }
+    }
+
+    fn offers(&self, name: &str) -> bool {
+        let ends_turn = self.must_call && matches!(name, "respond" | "no_response");
+        ends_turn || self.enabled.has(name) && !self.withdrawn.iter().any(|withdrawn| withdrawn == name)
+    }
+
+    async fn dispatch(&self, call: &Call) -> Result<Output> {
+        match if self.offers(&call.name) { call.name.as_str() } else { "" } {
+            "shell" => {
+                let log = format!("command-{}.log", COMMANDS_RUN.fetch_add(1, Ordering::Relaxed) + 1);
+                shell::run(arguments(call)?, &self.shell, self.folders.scratch.join(log)).await
             }
-            "read" if self.enabled.read => {
+            "read" => {
                 let request: read::Arguments = arguments(call)?;
                 let path = self.resolve(&request.path);
-                tokio::task::spawn_blocking(move || read::run(&path, &request)).await??
+                tokio::task::spawn_blocking(move || read::run(&path, &request)).await?
             }
-            "write" if self.enabled.write => {
+            "write" => {
                 let request: write::Arguments = arguments(call)?;
-                write::run(&self.resolve(&request.path), &request)?
+                write::run(&self.resolve(&request.path), &request)
             }
-            "edit" if self.enabled.edit => {
+            "edit" => {
                 let request: edit::Arguments = arguments(call)?;
-                edit::run(&self.resolve(&request.path), &request)?
+                edit::run(&self.resolve(&request.path), &request)
             }
-            "web_fetch" if self.enabled.web_fetch => self.web.fetch(arguments(call)?).await?,
+            "open" => {
+                arguments(call).and_then(|Named { path }| self.pins.open(path.clone(), self.resolve(&path)))
+            }
+            "close" => self.pins.close(&arguments::<Named>(call)?.path),
+            "web_fetch" => self.web.fetch(arguments(call)?).await,
             "web_search" if let Some(search) = &self.search => {
-                self.web.search(search, arguments(call)?).await?
+                self.web.search(search, arguments(call)?).await
             }
-            "http_request" if self.enabled.http_request => self.web.request(arguments(call)?).await?,
-            "ask" if self.enabled.ask => return Ok(Action::Ask(arguments::<Question>(call)?.question)),
-            other => {
+            "http_request" => self.web.request(arguments(call)?).await,
+            name @ ("respond" | "no_response") => {
+                self.response.set(Some(if name == "respond" {
+                    arguments::<Answer>(call)?.text
+                } else {
+                    String::new()
+                }));
+                Ok("The turn has ended.".to_owned().into())
+            }
+            _ => {
                 let names: Vec<_> = self.specs().into_iter().map(|spec| spec.name).collect();
-                bail!("there is no tool named {other:?}. The tools are: {}", names.join(", "));
+                bail!("there is no tool named {:?}. The tools are: {}", call.name, names.join(", "));
             }
-        };
-        Ok(Action::Done(output))
-    }
-
-    /// Warns a model that goes round in circles. Only the limits end a run.
-    pub(crate) fn note_repeats(&mut self, call: &Call, output: Result<Output>) -> Result<Output> {
-        let mut hasher = DefaultHasher::new();
-        (&call.name, &call.arguments, output.as_ref().map(|output| &output.text).ok()).hash(&mut hasher);
-        let signature = hasher.finish();
-        let count = if self.repeated.0 == signature { self.repeated.1 + 1 } else { 1 };
-        self.repeated = (signature, count);
-        if count < REPEATS_BEFORE_WARNING {
-            return output;
-        }
-        let warning =
-            format!("\n[Warning: you repeated this call {count} times with one result. Try another way.]");
-        match output {
-            Ok(output) => Ok(Output { text: output.text + &warning, ..output }),
-            Err(error) => bail!("{error:#}{warning}"),
         }
     }
 
@@ -153,20 +196,7 @@ impl Toolbox {
 }
 
 fn arguments<T: DeserializeOwned>(call: &Call) -> Result<T> {
-    // Read as an object first: serde would also fill a struct from an array.
-    let object: Map<String, Value> = serde_json::from_str(&call.arguments)
-        .context("the call was not run, because its arguments are not a valid JSON object")?;
-    serde_json::from_value(object.into()).context("the call was not run, because its arguments are invalid")
-}
-
-fn ask_spec() -> ToolSpec {
-    spec(
-        "ask",
-        "Ask the user a question and wait. Work stops until they answer, so use it only for a decision or \
-         fact that you cannot work out.",
-        json!({ "question": { "type": "string" } }),
-        &["question"],
-    )
+    call.parse().map_err(anyhow::Error::msg)
 }
 
 fn spec(name: &str, description: &str, properties: Value, required: &[&str]) -> ToolSpec {

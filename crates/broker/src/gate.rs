@@ -34,6 +34,7 @@ use crate::{Upstream, UpstreamSettings};
 const LOGGED_DENIALS: usize = 10_000;
 const LISTED_REMEDIES: usize = 20;
 const URL_CHARACTERS: usize = 2000;
+const NO_FORCED_CALLS: &str = "refuses forced tool calls";
 const QUEUED_NOTICES: usize = 64;
 
 /// Gives the new settings when their files have changed.
@@ -184,6 +185,24 @@ impl Gate {
         let unanswered: Vec<_> = state.questions.iter().filter_map(questions::Waiting::remedy).collect();
         unanswered.into_iter().for_each(|remedy| state.note_remedy(remedy));
         state.remedies.clone()
+    }
+
+    /// What the session's caps leave.
+    pub fn unspent(&self) -> Result<Cap> {
+        let (cap, spent) =
+            (self.0.caps.session, self.state().store.spent(&format!("session {}", self.0.session.id))?);
+        Ok(Cap {
+            cost: (cap.cost - spent.cost).max(0.0),
+            tokens: cap.tokens.saturating_sub(spent.tokens.unsigned_abs()),
+        })
+    }
+
+    pub(crate) fn refuses_forced_calls(&self, model: &str) -> Result<bool> {
+        self.state().store.has_quirk(model, NO_FORCED_CALLS)
+    }
+
+    pub(crate) fn note_refusal_of_forced_calls(&self, model: &str) -> Result<()> {
+        self.state().store.note_quirk(model, NO_FORCED_CALLS)
     }
 
     pub fn scrub(&self, text: &mut String) {

@@ -1,5 +1,6 @@
 //! Model calls. The agent says what to add to the conversation; all the rest happens here.
 
+mod compaction;
 mod dialect;
 mod draft;
 mod failure;
@@ -12,11 +13,14 @@ mod settings;
 mod tap;
 mod transcript;
 
+use std::cell::RefCell;
+use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::Result;
 use wire::conversation::{Reply, Usage};
 
+pub use self::compaction::excerpt;
 pub(crate) use self::price::Pricing;
 pub use self::price::Tariffs;
 use self::remote::Remote;
@@ -30,6 +34,14 @@ use crate::Gate;
 /// The pseudo-provider that plays a file.
 const REPLAY: &str = "replay/";
 
+/// For a model that neither the config nor the table knows. A smaller window shows when a request is refused.
+const DEFAULT_WINDOW: u64 = 200_000;
+
+/// The provider found the request too long for the model's context window.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct TooLong(String);
+
 pub struct Model {
     name: String,
     source: Answers,
@@ -37,7 +49,8 @@ pub struct Model {
 
 enum Answers {
     Remote(Box<Remote>),
-    Replay(Replay),
+    /// Shared with subagents, whose replies are in the same recording.
+    Replay(Rc<RefCell<Replay>>),
 }
 
 /// What a screen can show while a reply is on its way.
@@ -65,7 +78,7 @@ impl Model {
     pub fn open(name: Option<&str>, catalog: &Catalog<'_>) -> Result<Self> {
         let name = name.map_or_else(|| catalog.default_model(), |name| Ok(name.to_owned()))?;
         let source = match name.strip_prefix(REPLAY) {
-            Some(file) => Answers::Replay(Replay::load(file.as_ref())?),
+            Some(file) => Answers::Replay(Rc::new(Replay::load(file.as_ref())?.into())),
             None => Answers::Remote(Box::new(Remote::new(catalog.target(&name)?, catalog.base)?)),
         };
         Ok(Self { name, source })
@@ -73,6 +86,24 @@ impl Model {
 
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// The same model, for another conversation.
+    pub fn sibling(&self) -> Self {
+        let source = match &self.source {
+            Answers::Remote(remote) => Answers::Remote(Box::new(remote.sibling())),
+            Answers::Replay(replay) => Answers::Replay(replay.clone()),
+        };
+        Self { name: self.name.clone(), source }
+    }
+
+    /// In tokens.
+    pub fn context_window(&self) -> u64 {
+        match &self.source {
+            Answers::Remote(remote) => remote.context_window().unwrap_or(DEFAULT_WINDOW),
+            // It could not answer a request for a summary.
+            Answers::Replay(_) => u64::MAX >> 8,
+        }
     }
 
     /// Gets ready for the first request while other things start.
@@ -87,7 +118,7 @@ impl Model {
     }
 
     /// Gets one whole reply, retrying as needed, and adds it to the transcript. Fails with
-    /// [`crate::OverBudget`] where a cap leaves no room for the request.
+    /// [`crate::OverBudget`] where a cap leaves no room for the request, and with [`TooLong`].
     pub async fn complete(
         &mut self,
         gate: &Gate,
@@ -97,11 +128,11 @@ impl Model {
         transcript.close_open_calls();
         let (draft, cost) = match &mut self.source {
             Answers::Remote(remote) => remote.complete(gate, transcript, progress).await?,
-            Answers::Replay(replay) => (replay.next(progress)?, Some(0.0)),
+            Answers::Replay(replay) => (replay.borrow_mut().next(progress)?, Some(0.0)),
         };
         let usage = draft.usage;
         let reply = draft.into_reply(&self.name, transcript.replies());
-        transcript.add_reply(reply.clone());
+        transcript.add_reply(reply.clone(), &usage);
         Ok(Completion { reply, usage, cost })
     }
 }

@@ -41,6 +41,8 @@ pub struct Policy {
     pub max_response_size: Option<Size>,
     /// Only those that this sandbox was granted.
     pub secrets: BTreeMap<String, SecretSettings>,
+    /// Until a plan is accepted, nothing outside may change either.
+    pub awaits_plan: bool,
     once: Vec<Rule>,
     declined: Vec<Rule>,
 }
@@ -75,6 +77,9 @@ impl Policy {
         }
         if let Some(denial) = self.forbids(access) {
             return Verdict::Deny(denial);
+        }
+        if self.awaits_plan && access.act != place::Act::Read {
+            return Verdict::Deny(Denial::new("nothing may be changed until the user has accepted a plan"));
         }
         let allowed = |reason| Verdict::Allow { reason, spends: None };
         let is_for_secret = |(name, secret): (&String, &SecretSettings)| {

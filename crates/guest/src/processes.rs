@@ -75,10 +75,6 @@ impl Processes {
         self.setup.environment.iter().find(|(key, _)| key == name).map(|(_, value)| value.as_os_str())
     }
 
-    pub(crate) fn directory(&self) -> &OsStr {
-        &self.setup.directory
-    }
-
     /// A command with the sandbox's environment and limits, in a session of its own.
     pub(crate) fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);

@@ -6,25 +6,32 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use agent::{Folders, Host, Job, Surroundings};
+use tokio::io::WriteHalf;
+use tokio::sync::mpsc;
 use wire::conversation::{Request, Response, Task};
 use wire::frame;
 use wire::link::Stream;
 
 use crate::processes::{Processes, output_pipe};
 
-struct LinkedHost(Stream, Rc<Processes>);
+struct LinkedHost {
+    requests: WriteHalf<Stream>,
+    responses: mpsc::Receiver<Response>,
+    processes: Rc<Processes>,
+}
 
 impl Host for LinkedHost {
     async fn tell(&mut self, request: Request) -> io::Result<()> {
-        self.1.flush().await;
-        frame::send(&mut self.0, &request).await
+        self.processes.flush().await;
+        frame::send(&mut self.requests, &request).await
     }
 
     async fn hear(&mut self) -> io::Result<Response> {
-        frame::receive(&mut self.0).await
+        self.responses.recv().await.ok_or(io::ErrorKind::UnexpectedEof.into())
     }
 }
 
+/// One turn. The host interrupts it by closing the stream.
 pub(crate) async fn run(
     task: Task,
     stream: Stream,
@@ -33,7 +40,7 @@ pub(crate) async fn run(
 ) -> io::Result<()> {
     let folder = |variable, default: &str| processes.variable(variable).map_or(default.into(), PathBuf::from);
     let folders = Folders {
-        working: processes.directory().into(),
+        working: task.place.directory.clone().into(),
         home: folder("HOME", "/"),
         scratch: folder("TMPDIR", "/tmp").join("steading"),
     };
@@ -42,9 +49,20 @@ pub(crate) async fn run(
     let mut placeholders: Vec<_> = task.place.secrets.iter().filter_map(placeholder).collect();
     placeholders.sort_by_key(|(name, _)| std::cmp::Reverse(name.len()));
     let shell = find_shell(&processes);
-    let mut host = LinkedHost(stream, processes.clone());
-    let start = move |script: &str| start_job(&processes, &shell, script);
-    agent::run(task, &mut host, Surroundings { shell: Box::new(start), folders, proxy, placeholders }).await
+    let ((mut from_host, requests), (heard, responses)) = (tokio::io::split(stream), mpsc::channel(1));
+    let (mut host, directory) =
+        (LinkedHost { requests, responses, processes: processes.clone() }, folders.working.clone());
+    let shell = Box::new(move |script: &str| start_job(&processes, &shell, script, &directory));
+    let listening = async {
+        while let Ok(response) = frame::receive(&mut from_host).await
+            && heard.send(response).await.is_ok()
+        {}
+    };
+    tokio::select! {
+        biased;
+        () = listening => Ok(()),
+        done = agent::run(task, &mut host, Surroundings { shell, folders, proxy, placeholders }) => done,
+    }
 }
 
 fn find_shell(processes: &Processes) -> PathBuf {
@@ -54,10 +72,15 @@ fn find_shell(processes: &Processes) -> PathBuf {
     candidates.find(|bash| bash.is_file()).unwrap_or_else(|| "/bin/sh".into())
 }
 
-fn start_job(processes: &Processes, shell: &Path, script: &str) -> io::Result<Job> {
+fn start_job(processes: &Processes, shell: &Path, script: &str, directory: &Path) -> io::Result<Job> {
     let (output, writer) = output_pipe()?;
     let mut command = processes.command(shell);
-    command.args(["-c", "--", script]).stdout(writer.try_clone()?).stderr(writer);
+    command
+        .current_dir(directory)
+        .env("PWD", directory)
+        .args(["-c", "--", script])
+        .stdout(writer.try_clone()?)
+        .stderr(writer);
     // Nobody can answer an editor or a pager, and colours only cost tokens.
     command.envs([("TERM", "dumb"), ("NO_COLOR", "1"), ("PAGER", "cat"), ("GIT_EDITOR", "true")]);
     let child = processes.spawn(command)?;

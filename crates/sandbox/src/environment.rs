@@ -105,7 +105,7 @@ impl Account {
 
 pub(crate) fn variables(spec: &Spec) -> Vec<(OsString, OsString)> {
     let account = &spec.account;
-    let temporary = if spec.backend.isolates() { "/tmp".into() } else { spec.folder.join("tmp") };
+    let temporary = spec.temporary_inside();
     let mut variables: Vec<(&str, &Path)> = vec![
         ("HOME", if spec.image.is_some() { wire::system::IMAGE_HOME.as_ref() } else { &account.home }),
         ("PWD", &spec.directory),

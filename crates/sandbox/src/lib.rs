@@ -115,6 +115,11 @@ pub struct Spec {
 }
 
 impl Spec {
+    /// As the guest sees it.
+    pub fn temporary_inside(&self) -> PathBuf {
+        if self.backend.isolates() { "/tmp".into() } else { self.folder.join("tmp") }
+    }
+
     /// The output folder, as the guest sees it.
     pub fn output_inside(&self) -> &Path {
         if self.backend.isolates() { Path::new("/output") } else { &self.output }

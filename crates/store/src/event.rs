@@ -1,6 +1,7 @@
 //! What can happen in a session. These shapes are stored, so they may only grow.
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use wire::conversation::{Call, Preamble, Reply, ToolResult, Usage};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -12,6 +13,25 @@ pub enum Event {
         sandbox: String,
         model: Option<String>,
         in_place: bool,
+        /// The flags that a later `resume` starts from.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        flags: Option<Value>,
+    },
+    /// It has a sandbox again.
+    Resumed {
+        sandbox: String,
+        model: String,
+        flags: Value,
+    },
+    /// It goes on from a copy of that session.
+    Forked {
+        from: String,
+    },
+    /// The conversation and the files are as they were just before the event with the number `to`.
+    Rewound {
+        to: i64,
+        /// Zero where an earlier rewind is taken back.
+        turns: usize,
     },
     /// What `exec` ran.
     Command {
@@ -23,9 +43,39 @@ pub enum Event {
         warning: bool,
     },
     Preamble(Preamble),
-    /// Said to the model.
+    /// Said to the model by the person. It opens a turn, unless it came during one.
     Message {
         text: String,
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        steers: bool,
+    },
+    /// Said to the model by the agent.
+    Nudge {
+        text: String,
+    },
+    Plan {
+        text: String,
+    },
+    PlanAccepted,
+    Pinned {
+        path: String,
+        is_open: bool,
+    },
+    /// The transcript is now this one. The events before it are still the whole story.
+    Compacted {
+        tokens_before: u64,
+        tokens_after: u64,
+        summary: Option<String>,
+        transcript: Value,
+    },
+    /// The compaction with this number no longer counts.
+    Uncompacted {
+        compaction: i64,
+    },
+    /// What happened in the subagent of the call with this id, or in writing a summary.
+    Aside {
+        of: String,
+        event: Box<Event>,
     },
     Reply {
         #[serde(flatten)]
@@ -106,6 +156,7 @@ impl Event {
         match self {
             Self::Checkpoint { has_work: true, .. } | Self::Undone => Some(Work::Unapplied),
             Self::Checkpoint { .. } => Some(Work::Unchanged),
+            Self::Resumed { .. } => Some(Work::Unknown),
             Self::Applied { .. } => Some(Work::Applied),
             Self::Discarded => Some(Work::Discarded),
             _ => None,

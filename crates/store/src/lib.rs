@@ -4,6 +4,8 @@ mod accounts;
 pub mod audit;
 mod event;
 mod grants;
+mod lineage;
+mod quirks;
 
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
@@ -23,8 +25,11 @@ pub use crate::event::{Event, Outcome, Work};
 pub use crate::grants::{Answer, Effect, Grant, OpenQuestion, Question, Scope};
 
 /// Only ever add to the end.
-const MIGRATIONS: &[M<'_>] =
-    &[M::up(include_str!("migrations/1.sql")), M::up(include_str!("migrations/2.sql"))];
+const MIGRATIONS: &[M<'_>] = &[
+    M::up(include_str!("migrations/1.sql")),
+    M::up(include_str!("migrations/2.sql")),
+    M::up(include_str!("migrations/3.sql")),
+];
 const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A commit reaches the kernel at once, which survives a kill; [`Store::sync`] takes it to the disk.
@@ -122,6 +127,7 @@ impl Store {
         let (time, json) =
             (Timestamp::from_millisecond(Timestamp::now().as_millisecond())?, serde_json::to_string(&event)?);
         let outcome = if let Event::Ended { outcome, .. } = &event { Some(name(outcome)?) } else { None };
+        let is_resumed = matches!(event, Event::Resumed { .. });
         let work = event.work().map(name).transpose()?;
         let write = || {
             let insert = "INSERT INTO events (session, sequence, time, event)
@@ -130,8 +136,8 @@ impl Store {
                 .rows(insert, params![session.number, time.as_millisecond(), json], |row| row.get(0))?
                 .pop();
             if outcome.is_some() || work.is_some() {
-                let update = "UPDATE sessions SET outcome = coalesce(?2, outcome), work = coalesce(?3, work) WHERE number = ?1";
-                self.execute(update, params![session.number, outcome, work])?;
+                let update = "UPDATE sessions SET outcome = iif(?4, NULL, coalesce(?2, outcome)), work = coalesce(?3, work) WHERE number = ?1";
+                self.execute(update, params![session.number, outcome, work, is_resumed])?;
             }
             if outcome.is_some() {
                 self.execute("DELETE FROM questions WHERE session = ?", [session.number])?;

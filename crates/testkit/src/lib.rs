@@ -128,7 +128,7 @@ fn serve(mut connection: TcpStream, answer: &dyn Fn(&Request) -> Answer) -> io::
             Answer::Status(status, headers, body) => {
                 let headers: String =
                     headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
-                let head = format!("HTTP/1.1 {status} X\r\ncontent-type: application/json\r\n{headers}");
+                let head = format!("HTTP/1.1 {status} X\r\n{headers}content-type: application/json\r\n");
                 connection
                     .write_all(format!("{head}content-length: {}\r\n\r\n{body}", body.len()).as_bytes())?;
             }

@@ -7,5 +7,5 @@ mod unpack;
 
 pub use crate::compression::decompressed;
 pub use crate::pack::Packer;
-pub use crate::transfer::{receive, send};
+pub use crate::transfer::{Chunks, receive, send};
 pub use crate::unpack::{Tree, name_of};

@@ -97,6 +97,9 @@ pub enum Known {
 pub struct Stamp(u64, u64, i64, i64);
 
 impl Stamp {
+    /// No file has it, so whichever is there counts as changed.
+    pub const NONE: Self = Self(0, 0, 0, 0);
+
     pub fn of(metadata: &Metadata) -> Self {
         let nanoseconds = |seconds: i64, rest| seconds.wrapping_mul(1_000_000_000).wrapping_add(rest);
         Self(

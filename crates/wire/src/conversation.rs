@@ -1,16 +1,35 @@
 //! What the agent and the host say to each other. The host keeps the transcript, so each message
 //! crosses the link once, and a provider's signatures never do.
 
+use std::num::NonZeroU32;
+
 use serde::{Deserialize, Serialize};
 
+/// What the agent is told for one turn. The person's words go straight into the transcript.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Task {
-    pub text: String,
     /// The project's standing instructions, outermost first.
     pub instructions: Vec<Instructions>,
     pub tools: Tools,
     pub place: Place,
     pub search: Option<Search>,
+    /// Each one's name and description.
+    pub skills: Vec<(String, String)>,
+    /// The files that earlier turns left open.
+    pub pinned: Vec<String>,
+    pub manner: Manner,
+    pub is_subagent: bool,
+}
+
+/// How the agent copes with a weak model.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Manner {
+    /// Then only `respond` and `no_response` end a turn.
+    pub forced_tool_use: bool,
+    /// How often plain text is answered with a reminder of that.
+    pub nudges: u32,
+    pub failures_before_withdrawal: NonZeroU32,
+    pub repeats_before_warning: NonZeroU32,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -44,6 +63,8 @@ pub struct Place {
     /// The system is an image's, not the user's.
     pub has_image: bool,
     pub in_place: bool,
+    /// Nothing can be changed until the person has accepted a plan.
+    pub awaits_plan: bool,
     pub is_repository: bool,
     pub has_network: bool,
     /// For each secret, its variable and the rules for its use.
@@ -62,55 +83,107 @@ pub struct Tools {
     pub web_fetch: bool,
     pub web_search: bool,
     pub http_request: bool,
+    pub plan: bool,
+    pub skill: bool,
+    pub subagent: bool,
+    /// And `close`.
+    pub open: bool,
 }
 
 impl Default for Tools {
     fn default() -> Self {
+        Self::all(true)
+    }
+}
+
+impl Tools {
+    pub fn all(are_on: bool) -> Self {
+        let [shell, read, write, edit, ask, web_fetch, web_search, http_request, plan, skill, subagent, open] =
+            [are_on; 12];
         Self {
-            shell: true,
-            read: true,
-            write: true,
-            edit: true,
-            ask: true,
-            web_fetch: true,
-            web_search: true,
-            http_request: true,
+            shell,
+            read,
+            write,
+            edit,
+            ask,
+            web_fetch,
+            web_search,
+            http_request,
+            plan,
+            skill,
+            subagent,
+            open,
         }
+    }
+
+    /// `None` for a name that is no tool's.
+    pub fn switch(&mut self, name: &str) -> Option<&mut bool> {
+        Some(match name {
+            "shell" => &mut self.shell,
+            "read" => &mut self.read,
+            "write" => &mut self.write,
+            "edit" => &mut self.edit,
+            "ask" => &mut self.ask,
+            "web_fetch" => &mut self.web_fetch,
+            "web_search" => &mut self.web_search,
+            "http_request" => &mut self.http_request,
+            "plan" => &mut self.plan,
+            "skill" => &mut self.skill,
+            "subagent" => &mut self.subagent,
+            "open" | "close" => &mut self.open,
+            _ => return None,
+        })
+    }
+
+    pub fn has(mut self, name: &str) -> bool {
+        self.switch(name).is_some_and(|is_on| *is_on)
     }
 }
 
 /// From the agent.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
-    /// Opens the conversation.
+    /// Opens a turn, and comes again when the tools change.
     Begin(Preamble),
+    /// Said to the model by the agent, not by the person.
     Say(String),
     /// The call with this id, from the latest reply, is about to run.
     Started(String),
     Finished(ToolResult),
     /// Answered with [`Response::Calls`].
     Complete,
-    /// Answered with [`Response::Answer`].
-    Ask(String),
-    /// The turn is over.
-    Done,
+    /// The host is to carry out these calls, all at once. Answered with [`Response::Served`].
+    Serve(Vec<String>),
+    /// An open file's text, or that it was closed.
+    Pin {
+        path: String,
+        text: Option<String>,
+    },
+    /// The turn is over. Its result is this, or else the latest reply's text.
+    Done(Option<String>),
 }
 
 /// From the host. It refuses a request by closing the stream.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Response {
-    Calls { calls: Vec<Call>, cut_off: bool },
-    Answer(String),
+    Calls {
+        calls: Vec<Call>,
+        cut_off: bool,
+    },
+    /// The results, which the agent is to pass on as any other.
+    Served(Vec<ToolResult>),
 }
 
-/// The part of a request that never changes.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+/// The part of a request that comes before the conversation.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Preamble {
     pub system: String,
     pub tools: Vec<ToolSpec>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub must_call: bool,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct ToolSpec {
     pub name: String,
     pub description: String,
@@ -124,6 +197,29 @@ pub struct Call {
     pub name: String,
     /// As the model wrote them, which may not be JSON.
     pub arguments: String,
+}
+
+impl Call {
+    pub fn parse<T: serde::de::DeserializeOwned>(&self) -> Result<T, String> {
+        let refusal = |what: &str, error: serde_json::Error| {
+            format!("the call was not run, because its arguments are {what}: {error}")
+        };
+        // Read as an object first: serde would also fill a struct from an array.
+        let object: serde_json::Map<_, _> = serde_json::from_str(&self.arguments)
+            .map_err(|error| refusal("not a valid JSON object", error))?;
+        serde_json::from_value(object.into()).map_err(|error| refusal("invalid", error))
+    }
+
+    /// `outcome` is the text, or why there is none.
+    pub fn result(&self, outcome: Result<String, impl std::fmt::Display>) -> ToolResult {
+        let failed = outcome.is_err();
+        ToolResult {
+            call_id: self.id.clone(),
+            text: outcome.unwrap_or_else(|error| format!("Error: {error:#}")),
+            image: None,
+            failed,
+        }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

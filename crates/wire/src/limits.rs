@@ -30,5 +30,6 @@ pub const CHECKPOINT_ENTRIES: usize = 500_000;
 /// Entries in one batch of known files. With the longest paths, fully escaped, it still fits a frame.
 pub const KNOWN_BATCH: usize = 256;
 
-/// All that the agent adds to one conversation.
-pub const CONVERSATION_BYTES: usize = 64 * MIB;
+/// All that the agent adds to a conversation between two replies.
+pub const STEP_BYTES: usize = 64 * MIB;
+pub const PINNED_FILES: usize = 8;

@@ -47,6 +47,14 @@ impl Version {
         Ok((mode != 0).then(|| Self { mode, id: id.to_owned() }))
     }
 
+    pub(crate) fn kind(&self) -> Mode {
+        match self.mode {
+            EXECUTABLE => Mode::Executable,
+            SYMLINK => Mode::Symlink,
+            _ => Mode::File,
+        }
+    }
+
     pub(crate) fn is_regular(&self) -> bool {
         matches!(self.mode, FILE | EXECUTABLE)
     }

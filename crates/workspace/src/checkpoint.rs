@@ -19,8 +19,7 @@ use crate::blobs::{Blobs, Draft};
 use crate::change::{Change, Version};
 use crate::copy::Originals;
 use crate::manifest::{Manifest, Source};
-use crate::storage::{self, Survives};
-use crate::{Storage, remove_tree};
+use crate::{Storage, remove_tree, storage};
 
 const MOST_LEFT_OUT: usize = 1000;
 const MOST_REFS: usize = 1000;
@@ -91,12 +90,7 @@ impl Storage {
         let mut checkpoint = Intake::new(self, manifest, stream).run().await?;
         let ignored = manifest.ignored.iter().map(|(path, _)| path);
         checkpoint.protected = ignored.chain(&manifest.withheld).cloned().collect();
-        if checkpoint.has_work() {
-            let packs = checkpoint.commits.iter().map(|commits| commits.pack.as_str());
-            self.blobs().sync(checkpoint.changes.iter().flat_map(Change::ids).chain(packs))?;
-            storage::save(&self.checkpoint_file(), &checkpoint, Survives::PowerCut)?;
-        }
-        Ok(checkpoint)
+        self.set_checkpoint(&checkpoint).map(|()| checkpoint)
     }
 }
 

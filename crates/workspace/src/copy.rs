@@ -57,7 +57,7 @@ impl Originals {
         Ok(Extent { offset, length })
     }
 
-    fn add_file(&self, mut source: &File, length: u64) -> io::Result<Extent> {
+    pub(crate) fn add_file(&self, mut source: &File, length: u64) -> io::Result<Extent> {
         // Only aligned blocks can be shared.
         let offset =
             self.end.fetch_add(length + BLOCK_BYTES, Ordering::Relaxed).next_multiple_of(BLOCK_BYTES);

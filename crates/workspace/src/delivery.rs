@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, anyhow, ensure};
 use sandbox::{Access, Mount};
+use wire::checkpoint::Stamp;
 use wire::link::Link;
 use wire::machine::{Delivery, Stamps};
 use wire::{Ack, Open, frame, limits};
@@ -38,16 +39,14 @@ impl Storage {
         parcels.sort_by(|a, b| a.mount.target.cmp(&b.mount.target));
         let read_only =
             parcels.iter().map(|parcel| &parcel.mount).filter(|mount| mount.access == Access::ReadOnly);
-        let delivery = Delivery { read_only: read_only.map(|mount| mount.target.clone().into()).collect() };
-        let mut stream = patiently(link.request(&Open::Deliver(delivery))).await?;
-        tree::send(&mut stream, move |packer| {
+        let read_only = read_only.map(|mount| mount.target.clone().into()).collect();
+        send_files(link, read_only, move |packer| {
             let mut parcels = parcels.iter();
             parcels.try_for_each(|Parcel { mount, hidden }| {
                 packer.add(&mount.source, &mount.target, &|path, _| !hidden.contains(path))
             })
         })
         .await?;
-        patiently(frame::receive::<Ack>(&mut stream)).await?.map_err(|reason| anyhow!("{reason:.300}"))?;
         restamp(link, manifest).await?;
         self.save_manifest(manifest)
     }
@@ -62,9 +61,21 @@ impl Storage {
     }
 }
 
+/// The paths in `read_only` are made so once all has arrived.
+pub async fn send_files(
+    link: &Link,
+    read_only: Vec<OsString>,
+    fill: impl FnOnce(&mut tree::Packer<std::io::BufWriter<tree::Chunks>>) -> Result<()> + Send + 'static,
+) -> Result<()> {
+    let mut stream = patiently(link.request(&Open::Deliver(Delivery { read_only }))).await?;
+    tree::send(&mut stream, fill).await?;
+    patiently(frame::receive::<Ack>(&mut stream)).await?.map_err(|reason| anyhow!("{reason:.300}"))
+}
+
 async fn restamp(link: &Link, manifest: &mut Manifest) -> Result<()> {
     let Manifest { root_inside: root, sources, ignored, repositories, .. } = manifest;
-    let sources = sources.iter_mut().map(|source| (&source.0, &mut source.2));
+    let sources =
+        sources.iter_mut().filter(|source| source.2 != Stamp::NONE).map(|source| (&source.0, &mut source.2));
     let mut files: Vec<_> = sources
         .chain(ignored.iter_mut().filter_map(|(path, stamp)| Some((&*path, stamp.as_mut()?))))
         .collect();
@@ -87,7 +98,9 @@ async fn restamp(link: &Link, manifest: &mut Manifest) -> Result<()> {
         }
         for (repository, fingerprint) in std::mem::take(&mut repositories).iter_mut().zip(stamps.repositories)
         {
-            repository.fingerprint = fingerprint;
+            if repository.fingerprint != crate::restore::ALWAYS_ASK {
+                repository.fingerprint = fingerprint;
+            }
         }
     }
     Ok(())

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::thread::JoinHandle;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use rayon::prelude::*;
 use sandbox::secret_files::{self, Among};
 use sandbox::{Access, Backend, Mount};
@@ -19,7 +19,7 @@ use crate::manifest::{Manifest, Source};
 use crate::project::{locate, relative_to};
 use crate::repository::{Listing, Repository};
 use crate::scan::{Contents, Scan};
-use crate::{Parcel, Project, Storage, dependencies, in_place};
+use crate::{Checkpoint, Parcel, Project, Storage, dependencies, in_place, restore};
 
 const OBJECTS_INSIDE: &str = "/run/steading/objects";
 /// Fewer files than this are not worth handing to another thread.
@@ -31,6 +31,8 @@ pub struct Options {
     /// Its id. The host's toolchains are then absent.
     pub image: Option<String>,
     pub in_place: bool,
+    /// Nothing in the project can be changed, where the back end can see to that.
+    pub is_read_only: bool,
     /// Paths below the root that go in although they look like secrets.
     pub include: Vec<PathBuf>,
     /// Real paths that are not the project's even where they lie in it: the home, steading's, mounts.
@@ -47,6 +49,8 @@ pub struct Plan {
     overlaid: Vec<RelativePath>,
     /// The ignored folders that stay out, each with the reason.
     left_out: Vec<(RelativePath, &'static str)>,
+    /// The work of a session that goes on.
+    restored: Checkpoint,
     /// In place, secrets must be known before the start, since only a mount can cover them.
     pub(crate) covered: Below,
 }
@@ -104,6 +108,7 @@ impl Plan {
         let contents = scan.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
         let mut plan = Self {
             root,
+            restored: storage.checkpoint()?.unwrap_or_default(),
             storage,
             options,
             contents,
@@ -114,7 +119,14 @@ impl Plan {
         };
         plan.admit_included_folders();
         fs_err::create_dir_all(plan.storage.copy())?;
+        let Self { contents, restored, .. } = &mut plan;
+        contents.sources.retain(|(path, _)| !restored.displaces(path));
+        contents.ignored.retain(|(path, kind)| *kind == Kind::Folder || !restored.displaces(path));
         if plan.options.in_place {
+            ensure!(
+                !plan.restored.has_work(),
+                "the session has changes that are not applied, so it cannot go on in place"
+            );
             in_place::prepare(&mut plan)?;
         } else if plan.options.backend.isolates() {
             if plan.options.image.is_some() {
@@ -124,7 +136,10 @@ impl Plan {
                 };
                 plan.left_out = plan.ignored_folders().filter_map(reason).collect();
             }
-            plan.overlaid = ignored::worth_overlaying(&plan.root, plan.admitted_folders().collect());
+            plan.overlaid = ignored::worth_overlaying(
+                &plan.root,
+                plan.admitted_folders().filter(|folder| !plan.restored.has_file_below(folder)).collect(),
+            );
         }
         Ok(plan)
     }
@@ -153,7 +168,11 @@ impl Plan {
             |folder| Mount::new(self.root.join(folder), self.root.join(folder), Access::CopyOnWrite);
         // A machine gets them as plain folders.
         let overlaid = self.overlaid.iter().filter(|_| !self.options.backend.is_machine());
-        self.essential_mounts().into_iter().chain(overlaid.map(overlay)).collect()
+        self.essential_mounts()
+            .into_iter()
+            .chain(overlaid.map(overlay))
+            .map(|mount| self.restricted(mount))
+            .collect()
     }
 
     /// No command may run before this returns, nor before a machine has had its delivery.
@@ -188,6 +207,8 @@ impl Plan {
             }
         }
         let below = below?;
+        sources.extend(restore::files(&self.storage, &self.restored, &originals)?);
+        self.restore_output()?;
         withheld.extend(below.secrets.iter().chain(&self.covered.secrets).cloned());
         withheld.sort_by_key(|path| (path.ancestors().count(), path.clone()));
         withheld.dedup();
@@ -226,7 +247,14 @@ impl Plan {
         };
         let mut parcels = Vec::new();
         if self.options.backend.is_machine() {
-            parcels.extend(manifest.essential_mounts.iter().map(|mount| Parcel::of(mount, Vec::new())));
+            parcels.extend(
+                manifest
+                    .essential_mounts
+                    .iter()
+                    .map(|mount| Parcel::of(&self.restricted(mount.clone()), Vec::new())),
+            );
+            let output = Mount::new(self.storage.guest_output(), "/output", Access::Writable);
+            parcels.extend(output.source.exists().then(|| Parcel::of(&output, Vec::new())));
             let parcel = |folder: PathBuf| {
                 Parcel::of(
                     &Mount::new(&folder, &folder, Access::Writable),
@@ -252,6 +280,15 @@ impl Plan {
             to_install,
             parcels,
         })
+    }
+
+    fn restricted(&self, mount: Mount) -> Mount {
+        // An overlay is private anyway, and is what hides the secrets below it.
+        if self.options.is_read_only && mount.access == Access::Writable {
+            Mount { access: Access::ReadOnly, ..mount }
+        } else {
+            mount
+        }
     }
 
     fn admitted_folders(&self) -> impl Iterator<Item = &RelativePath> {
@@ -299,6 +336,26 @@ impl Plan {
         })
     }
 
+    /// The host made these, so they are plain files.
+    fn restore_output(&self) -> Result<()> {
+        let (kept, mut pending) = (self.storage.output(), vec![self.storage.output()]);
+        while let Some(folder) = pending.pop() {
+            for path in folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()) {
+                if path.is_dir() {
+                    pending.push(path);
+                } else {
+                    copy_entry(
+                        &path,
+                        Kind::File,
+                        Some(&self.storage.guest_output().join(path.strip_prefix(&kept)?)),
+                        None,
+                    )?;
+                }
+            }
+        }
+        Ok(())
+    }
+
     fn fill_ignored_folders(&self) -> Result<Below> {
         let folders: Vec<_> = self.admitted_folders().filter(|_| !self.options.in_place).collect();
         let fill = |folder: &&RelativePath| {
@@ -323,8 +380,14 @@ impl Plan {
                 true => mount.target,
                 false => mount.source,
             });
+            let stores: Vec<_> = stores.collect();
+            if let Some(commits) =
+                self.restored.commits.iter().find(|commits| commits.folder == repository.folder)
+            {
+                return restore::commits(&self.storage, repository, &git_dir, commits, &stores);
+            }
             let refs = repository.refs()?;
-            repository.write_stand_in(&git_dir, &refs, &stores.collect::<Vec<_>>())?;
+            repository.write_stand_in(&git_dir, &refs, &stores)?;
             Ok(checkpoint::Repository {
                 folder: repository.folder.clone(),
                 excludes: repository.excludes.clone(),

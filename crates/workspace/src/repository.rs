@@ -140,7 +140,6 @@ impl Repository {
         };
         // A stash can hold untracked files. With no name for it, nobody comes across it.
         let tips = refs.tips.iter().filter(|(name, _)| *name != "refs/stash");
-        let alternates = object_stores.iter().flat_map(|store| [store.as_os_str().as_bytes(), b"\n"]);
         fs_err::write(git_dir.join("HEAD"), head)?;
         fs_err::write(
             git_dir.join("packed-refs"),
@@ -148,7 +147,7 @@ impl Repository {
         )?;
         fs_err::write(git_dir.join("config"), self.config.for_sandbox())?;
         fs_err::write(git_dir.join("info/exclude"), &self.excludes)?;
-        fs_err::write(git_dir.join("objects/info/alternates"), alternates.collect::<Vec<_>>().concat())?;
+        borrow_objects(git_dir, object_stores)?;
 
         let Directories { own, common } = &self.directories;
         let shared_indexes =
@@ -166,6 +165,11 @@ impl Repository {
         }
         Ok(())
     }
+}
+
+pub(crate) fn borrow_objects(git_dir: &Path, stores: &[PathBuf]) -> Result<()> {
+    let alternates = stores.iter().flat_map(|store| [store.as_os_str().as_bytes(), b"\n"]);
+    Ok(fs_err::write(git_dir.join("objects/info/alternates"), alternates.collect::<Vec<_>>().concat())?)
 }
 
 fn global_excludes(config: &Config, work_tree: &Path) -> Option<PathBuf> {

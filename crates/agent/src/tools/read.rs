@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader, Read, Seek};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -11,9 +11,10 @@ use serde::Deserialize;
 use serde_json::json;
 use wire::conversation::{Image, ToolSpec};
 
-use super::{Output, RESULT_BYTES};
+use super::{Output, RESULT_BYTES, outline};
 
 const PAGE_LINES: usize = 2000;
+const LEAST_OUTLINE: usize = 5;
 const LINE_BYTES: usize = 2000;
 /// In base64 this is just under the 5 MB that the strictest provider takes.
 const IMAGE_BYTES: u64 = 3_700_000;
@@ -21,8 +22,8 @@ const IMAGE_BYTES: u64 = 3_700_000;
 #[derive(Deserialize)]
 pub(super) struct Arguments {
     pub(super) path: String,
-    offset: Option<usize>,
-    limit: Option<usize>,
+    pub(super) offset: Option<usize>,
+    pub(super) limit: Option<usize>,
 }
 
 pub(super) fn spec() -> ToolSpec {
@@ -58,6 +59,17 @@ pub(super) fn run(path: &Path, request: &Arguments) -> Result<Output> {
         return Ok(Output { text: format!("{name}: {media_type}, {size} bytes"), image: Some(image) });
     }
     ensure!(!start.contains(&0), "{name} is a binary file of {size} bytes");
+    if size > 2 * RESULT_BYTES as u64 && request.offset.is_none() && request.limit.is_none() {
+        let outline =
+            outline::of(&mut file, path.extension().is_some_and(|end| end.eq_ignore_ascii_case("md")));
+        if outline.lines().count() >= LEAST_OUTLINE {
+            return Ok(format!(
+                "{name} has {size} bytes, so this is its outline. Read a part with `offset`.\n{outline}"
+            )
+            .into());
+        }
+        file.rewind()?;
+    }
     page(file, request, true)
 }
 

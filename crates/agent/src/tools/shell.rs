@@ -66,7 +66,9 @@ pub(super) async fn run(request: Arguments, shell: &Shell, log: PathBuf) -> Resu
 
     let seconds =
         request.timeout.filter(|&seconds| seconds > 0.0).unwrap_or(DEFAULT_SECONDS).min(MOST_SECONDS);
+    let mut interrupted = KillOnDrop(Some(job.pid));
     let ending = follow(&mut job, &mut capture, Duration::from_secs_f64(seconds)).await;
+    interrupted.0.take();
     let mut text = capture.text();
     tokio::spawn(drain(job, capture));
     if !text.is_empty() && !text.ends_with('\n') {
@@ -74,6 +76,15 @@ pub(super) async fn run(request: Arguments, shell: &Shell, log: PathBuf) -> Resu
     }
     text += &ending;
     Ok(text.into())
+}
+
+/// For a turn that is interrupted while its command runs.
+struct KillOnDrop(Option<rustix::process::Pid>);
+
+impl Drop for KillOnDrop {
+    fn drop(&mut self) {
+        self.0.into_iter().for_each(|group| _ = kill_process_group(group, Signal::KILL));
+    }
 }
 
 /// Collects output until the shell itself ends. Returns how it ended.

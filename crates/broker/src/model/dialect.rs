@@ -3,6 +3,7 @@
 mod anthropic;
 mod chat;
 mod gemini;
+mod prompted;
 mod responses;
 
 use anyhow::Result;
@@ -12,7 +13,7 @@ use wire::conversation::{Block, Call, Content, Image, Preamble, Reply, Usage};
 
 use super::draft::Draft;
 use super::failure::Failure;
-use super::settings::{Api, Target};
+use super::settings::{Api, Target, ToolCalls};
 use super::transcript::{Input, Transcript, Turn};
 
 pub(super) trait Dialect: Sync {
@@ -29,6 +30,11 @@ pub(super) trait Dialect: Sync {
     }
 
     fn envelope(&self, target: &Target, preamble: &Preamble) -> Envelope;
+
+    /// The field, and its value, that make the model call some tool.
+    fn forcing(&self) -> (&'static str, Value) {
+        ("tool_choice", "required".into())
+    }
 
     /// `is_latest` for the input that the request ends with.
     fn encode_input(&self, input: &Input, is_latest: bool) -> Vec<Value>;
@@ -69,7 +75,15 @@ pub(super) struct Encoder {
     /// The body up to the end of the first `encoded_turns` turns.
     start: Vec<u8>,
     encoded_turns: usize,
+    /// Of the transcript that `start` was made from.
+    revision: u64,
+    is_prompted: bool,
 }
+
+/// What a refusal of forced calls may speak of. Some servers refuse them only together with reasoning.
+const FORCING_WORDS: [&str; 6] =
+    ["tool_choice", "tool choice", "function_calling", "function calling", "toolconfig", "required"];
+const NO_TOOLS_WORDS: [&str; 3] = ["not support tools", "tools are not supported", "support tool use"];
 
 impl Encoder {
     pub(super) fn new(target: &Target) -> Self {
@@ -79,6 +93,35 @@ impl Encoder {
             withdrawn: Vec::new(),
             start: Vec::new(),
             encoded_turns: 0,
+            revision: 0,
+            is_prompted: target.settings.tool_calls == ToolCalls::Prompt,
+        }
+    }
+
+    /// With what has been learnt of the server, for another conversation.
+    pub(super) fn sibling(&self) -> Self {
+        Self {
+            options: Vec::new(),
+            withdrawn: self.withdrawn.clone(),
+            start: Vec::new(),
+            encoded_turns: 0,
+            ..*self
+        }
+    }
+
+    pub(super) fn can_force_calls(&self) -> bool {
+        !self.withdrawn.contains(&self.dialect.forcing().0)
+    }
+
+    pub(super) fn stop_forcing_calls(&mut self) {
+        self.withdrawn.push(self.dialect.forcing().0);
+        self.forget_history();
+    }
+
+    /// Call it once the reply is whole.
+    pub(super) fn finish(&self, draft: &mut Draft) {
+        if self.is_prompted {
+            prompted::extract_calls(draft);
         }
     }
 
@@ -89,8 +132,12 @@ impl Encoder {
     }
 
     pub(super) fn body(&mut self, target: &Target, transcript: &Transcript) -> Result<Bytes> {
+        if std::mem::replace(&mut self.revision, transcript.revision) != transcript.revision {
+            self.forget_history();
+        }
         if self.start.is_empty() {
-            self.begin(target, &transcript.preamble)?;
+            let spelled = self.is_prompted.then(|| prompted::preamble(&transcript.preamble));
+            self.begin(target, spelled.as_ref().unwrap_or(&transcript.preamble))?;
         }
         // The latest turn can still grow, and is the one that carries a cache marker.
         let settled = transcript.turns.len().saturating_sub(1);
@@ -113,13 +160,18 @@ impl Encoder {
         self.dialect.decode(event, draft)
     }
 
-    pub(super) fn forget_history(&mut self) {
+    fn forget_history(&mut self) {
         (self.start, self.encoded_turns) = (Vec::new(), 0);
     }
 
     /// Stops sending an optional field that `refusal` complains of. Returns whether there was one.
     pub(super) fn withdraw_option(&mut self, refusal: &str) -> bool {
         let refusal = refusal.to_lowercase();
+        if !self.is_prompted && NO_TOOLS_WORDS.iter().any(|words| refusal.contains(words)) {
+            self.is_prompted = true;
+            self.forget_history();
+            return true;
+        }
         let is_refused =
             |(field, word): &&(&str, &str)| refusal.contains(word) && !self.withdrawn.contains(field);
         let Some((field, _)) = self.options.iter().find(is_refused) else { return false };
@@ -129,8 +181,14 @@ impl Encoder {
     }
 
     fn begin(&mut self, target: &Target, preamble: &Preamble) -> Result<()> {
-        let Envelope { fields, history: (name, opening), options } = self.dialect.envelope(target, preamble);
+        let Envelope { fields, history: (name, opening), mut options } =
+            self.dialect.envelope(target, preamble);
         let mut fields: Map<String, Value> = serde_json::from_value(fields)?;
+        if preamble.must_call {
+            let (field, value) = self.dialect.forcing();
+            fields.insert(field.into(), value);
+            options.splice(..0, FORCING_WORDS.map(|word| (field, word)));
+        }
         // An empty list of tools is refused.
         fields.retain(|field, value| {
             !value.is_null()
@@ -145,7 +203,8 @@ impl Encoder {
     }
 
     fn encode(&self, target: &Target, turn: &Turn, is_latest: bool) -> Vec<Value> {
-        match turn {
+        let spelled = self.is_prompted.then(|| prompted::turn(turn));
+        match spelled.as_ref().unwrap_or(turn) {
             Turn::Input(input) => self.dialect.encode_input(input, is_latest),
             Turn::Model(reply) => {
                 let blocks = resendable(reply, &target.name);

@@ -1,6 +1,7 @@
 //! A provider's keys. One is used until it is limited, so that the provider's cache stays warm.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -12,12 +13,14 @@ use crate::scrub::Scrubber;
 /// A shorter key, like the "ollama" that local servers are given, is a word and not a secret.
 const SHORTEST_KEY: usize = 8;
 
+#[derive(Clone)]
 pub(super) struct Keys {
     /// The first is in use. Empty for a server that takes none.
     ring: Vec<Key>,
-    pub(super) scrubber: Scrubber,
+    pub(super) scrubber: Arc<Scrubber>,
 }
 
+#[derive(Clone)]
 pub(super) struct Key {
     pub(super) secret: SecretString,
     pub(super) source: Source,
@@ -33,7 +36,8 @@ impl Keys {
         Ok(Self {
             scrubber: Scrubber::new(
                 ring.iter().map(|key| key.secret.expose_secret()).filter(|key| key.len() >= SHORTEST_KEY),
-            )?,
+            )?
+            .into(),
             ring,
         })
     }

@@ -37,6 +37,8 @@ type Rates = [f64; 4];
 struct Listing {
     provider: Range<usize>,
     model: Range<usize>,
+    /// In tokens, or zero if it is not known.
+    window: u64,
     usual: Rates,
     /// From a prompt of this many tokens on, the whole request costs more.
     long_from: u64,
@@ -97,6 +99,15 @@ fn at_rates(usage: &Usage, rates: Rates) -> f64 {
 }
 
 fn listed(provider: Option<&str>, model: &str, usage: &Usage) -> Option<f64> {
+    let listing = listing(provider, model)?;
+    Some(at_rates(usage, if usage.prompt() >= listing.long_from { listing.long } else { listing.usual }))
+}
+
+pub(super) fn listed_window(provider: Option<&str>, model: &str) -> Option<u64> {
+    listing(provider, model).map(|listing| listing.window).filter(|window| *window > 0)
+}
+
+fn listing(provider: Option<&str>, model: &str) -> Option<&'static Listing> {
     let model = model.to_lowercase();
     // Bedrock puts the maker, and perhaps a region, before the name.
     let bare =
@@ -106,10 +117,7 @@ fn listed(provider: Option<&str>, model: &str, usage: &Usage) -> Option<f64> {
     let matching = listings
         .iter()
         .filter(|listing| [&model, bare].iter().any(|asked| is_release_of(asked, name(&listing.model))));
-    let listing = matching
-        .rev()
-        .max_by_key(|listing| (Some(name(&listing.provider)) == provider, listing.model.len()))?;
-    Some(at_rates(usage, if usage.prompt() >= listing.long_from { listing.long } else { listing.usual }))
+    matching.rev().max_by_key(|listing| (Some(name(&listing.provider)) == provider, listing.model.len()))
 }
 
 fn is_release_of(name: &str, listed: &str) -> bool {

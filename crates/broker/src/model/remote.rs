@@ -19,7 +19,7 @@ use super::draft::{Draft, Stop};
 use super::failure::{Failure, Kind};
 use super::keys::Keys;
 use super::settings::Target;
-use super::{Progress, Transcript};
+use super::{Progress, TooLong, Transcript};
 use crate::gate::{Estimate, Purpose, Ticket};
 use crate::policy::place::Access;
 use crate::upstream::{Body, whole_body};
@@ -67,6 +67,22 @@ impl Remote {
         Ok(Self { target, url, access, keys, encoder, has_replied: false })
     }
 
+    pub(super) fn sibling(&self) -> Self {
+        let (target, url, access, keys) =
+            (self.target.clone(), self.url.clone(), self.access.clone(), self.keys.clone());
+        Self { target, url, access, keys, encoder: self.encoder.sibling(), has_replied: self.has_replied }
+    }
+
+    pub(super) fn context_window(&self) -> Option<u64> {
+        let listed = || {
+            super::price::listed_window(
+                self.target.preset.and_then(|preset| preset.priced_as),
+                &self.target.model,
+            )
+        };
+        self.target.settings.context_window.map(Into::into).or_else(listed)
+    }
+
     /// Also returns the cost.
     pub(super) async fn complete(
         &mut self,
@@ -75,6 +91,11 @@ impl Remote {
         progress: &mut dyn FnMut(Progress),
     ) -> Result<(Draft, Option<f64>)> {
         let (mut retries, mut stalls) = (0, 0);
+        let mut is_forcing = transcript.preamble.must_call && self.encoder.can_force_calls();
+        if is_forcing && gate.refuses_forced_calls(&self.target.name)? {
+            self.encoder.stop_forcing_calls();
+            is_forcing = false;
+        }
         loop {
             let body = self.encoder.body(&self.target, transcript)?;
             let estimate = Estimate::new(self.target.pricing(), &body);
@@ -83,6 +104,11 @@ impl Remote {
             let mut failure = match self.attempt(&mut ticket, self.request(body)?, stalls, progress).await {
                 Ok(mut draft) => {
                     self.has_replied = true;
+                    // Only now is it clear that this was what the server objected to.
+                    if is_forcing && !self.encoder.can_force_calls() {
+                        gate.note_refusal_of_forced_calls(&self.target.name)?;
+                    }
+                    self.encoder.finish(&mut draft);
                     draft.texts_mut().for_each(|text| self.keys.scrubber.scrub(text));
                     // A server that reports no usage must not slip under every limit.
                     if draft.usage.total() == 0 {
@@ -227,7 +253,6 @@ impl Remote {
             && says(&["image", "multimodal", "vision"])
             && transcript.drop_images()
         {
-            self.encoder.forget_history();
             return Some(Duration::ZERO);
         }
         let (allowed, wait) = match failure.kind {
@@ -295,7 +320,9 @@ impl Remote {
             ),
             Kind::Refused => (format!("{name} declined to answer"), "reword the task, or use another model".into()),
         };
-        Err(anyhow!("{}", failure.message).context(what)).hint(hint)
+        let message = failure.message.clone();
+        let cause = if failure.kind == Kind::TooLong { TooLong(message).into() } else { anyhow!(message) };
+        Err(cause.context(what)).hint(hint)
     }
 }
 

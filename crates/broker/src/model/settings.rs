@@ -41,6 +41,16 @@ pub struct ModelSettings {
     pub(super) max_output_tokens: Option<NonZeroU64>,
     pub(super) price: Option<Price>,
     pub(super) reasoning: Option<Reasoning>,
+    #[serde(default)]
+    pub(super) tool_calls: ToolCalls,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum ToolCalls {
+    #[default]
+    Native,
+    Prompt,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, serde::Serialize)]
@@ -73,6 +83,7 @@ pub struct Catalog<'a> {
 }
 
 /// One model at one provider.
+#[derive(Clone)]
 pub(super) struct Target {
     /// `PROVIDER/MODEL`.
     pub(super) name: String,

@@ -1,31 +1,77 @@
 //! The conversation so far, in no provider's format. It keeps the rule that every provider enforces:
 //! each call has exactly one result, straight after the reply that made it.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result};
-use wire::conversation::{Call, Preamble, Reply, ToolResult};
+use serde::{Deserialize, Serialize};
+use wire::conversation::{Call, Content, Preamble, Reply, ToolResult, Usage};
 
 const INTERRUPTED: &str = "Interrupted: this call has no result, and may or may not have had an effect.";
+const BYTES_PER_TOKEN: usize = 4;
+/// What a provider's format adds to each message, and what an image counts as.
+const MESSAGE_BYTES: usize = 40;
+const IMAGE_BYTES: usize = 6000;
 
-#[derive(Default)]
+/// It is stored in the log when it is compacted, so this shape may only grow.
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Transcript {
+    #[serde(skip)]
     pub(super) preamble: Preamble,
     pub(super) turns: Vec<Turn>,
     /// The latest reply's calls, each with its result once that has come.
     open: Vec<(Call, Option<ToolResult>)>,
     replies: usize,
+    /// The person's own messages, which a summary does not replace.
+    pub(super) said: Vec<String>,
+    pub(super) summary: Option<String>,
+    pub plan: Option<String>,
+    /// Whether the person has accepted a plan.
+    pub is_accepted: bool,
+    /// The open files' texts, by path.
+    pub pinned: BTreeMap<String, String>,
+    /// Changes whenever anything but the end does.
+    #[serde(skip)]
+    pub(super) revision: u64,
+    /// Of the turns.
+    bytes: usize,
+    /// The provider's latest count of tokens, and the bytes that there were then.
+    counted: (u64, usize),
 }
 
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub(super) enum Turn {
     Model(Reply),
     Input(Input),
 }
 
 /// All that comes between two replies.
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Input {
     /// In the order of the calls.
     pub(super) results: Vec<(Call, ToolResult)>,
     pub(super) texts: Vec<String>,
+}
+
+impl Turn {
+    pub(super) fn bytes(&self) -> usize {
+        let of_block = |block: &wire::conversation::Block| match &block.content {
+            Content::Text { text } | Content::Thinking { text } => text.len() + MESSAGE_BYTES,
+            Content::Call(call) => call.name.len() + call.arguments.len() + 2 * MESSAGE_BYTES,
+        };
+        match self {
+            Self::Model(reply) => reply.blocks.iter().map(of_block).sum(),
+            Self::Input(input) => {
+                let texts = input.texts.iter().map(|text| text.len() + MESSAGE_BYTES);
+                input.results.iter().map(|(_, result)| bytes_of(result)).chain(texts).sum()
+            }
+        }
+    }
+}
+
+fn bytes_of(result: &ToolResult) -> usize {
+    result.text.len() + MESSAGE_BYTES + result.image.as_ref().map_or(0, |_| IMAGE_BYTES)
 }
 
 impl Transcript {
@@ -33,10 +79,55 @@ impl Transcript {
         Self { preamble, ..Self::default() }
     }
 
+    /// Returns whether it differs from the one in use.
+    pub fn introduce(&mut self, preamble: &Preamble) -> bool {
+        let differs = self.preamble != *preamble;
+        if differs {
+            (self.preamble, self.revision) = (preamble.clone(), fastrand::u64(..));
+        }
+        differs
+    }
+
+    /// The person's words.
     pub fn say(&mut self, text: String) {
+        self.said.push(text.clone());
+        self.note(text);
+    }
+
+    /// Words of the agent's own, to the model.
+    pub fn note(&mut self, text: String) {
         if !text.trim().is_empty() {
+            self.bytes += text.len() + MESSAGE_BYTES;
             self.extend_input(|input| input.texts.push(text));
         }
+    }
+
+    /// About how much of the context window the next request takes.
+    pub fn tokens(&self) -> u64 {
+        let tools =
+            self.preamble.tools.iter().map(|tool| tool.description.len() + 5 * MESSAGE_BYTES).sum::<usize>();
+        let in_tokens = |bytes: usize| (bytes / BYTES_PER_TOKEN) as u64;
+        let since_counted = in_tokens(self.bytes.saturating_sub(self.counted.1));
+        in_tokens(self.preamble.system.len() + tools + self.bytes)
+            .max(self.counted.0.saturating_add(since_counted))
+    }
+
+    /// Whether the model has yet to answer something.
+    pub fn is_unfinished(&self) -> bool {
+        !self.open.is_empty() || matches!(self.turns.last(), Some(Turn::Input(_)))
+    }
+
+    /// The first of the latest reply's calls that has no result.
+    pub fn unanswered(&self) -> Option<&Call> {
+        self.open.iter().find(|(_, result)| result.is_none()).map(|(call, _)| call)
+    }
+
+    /// Call it after any change to the past.
+    pub(super) fn revise(&mut self) {
+        let (before, bytes) = (self.bytes.max(1), self.turns.iter().map(Turn::bytes).sum());
+        // This model's text may take more tokens than the estimate says, so the count is scaled, not dropped.
+        self.counted = ((self.tokens() as f64 * bytes as f64 / before as f64) as u64, bytes);
+        (self.bytes, self.revision) = (bytes, fastrand::u64(..));
     }
 
     /// The latest reply's call with this id, while it still awaits its result.
@@ -50,17 +141,19 @@ impl Transcript {
         Ok(())
     }
 
-    pub(super) fn replies(&self) -> usize {
+    pub fn replies(&self) -> usize {
         self.replies
     }
 
-    pub(super) fn add_reply(&mut self, reply: Reply) {
+    pub fn add_reply(&mut self, reply: Reply, usage: &Usage) {
+        self.close_open_calls();
         self.replies += 1;
         self.open = reply.calls().map(|call| (call.clone(), None)).collect();
-        self.turns.push(Turn::Model(reply));
+        self.bytes += self.turns.push_mut(Turn::Model(reply)).bytes();
+        self.counted = (usage.total(), self.bytes);
     }
 
-    pub(super) fn close_open_calls(&mut self) {
+    pub fn close_open_calls(&mut self) {
         for (call, result) in std::mem::take(&mut self.open) {
             let interrupted = || ToolResult {
                 call_id: call.id.clone(),
@@ -72,6 +165,7 @@ impl Transcript {
             if result.text.trim().is_empty() {
                 result.text = "(empty)".into();
             }
+            self.bytes += bytes_of(&result);
             self.extend_input(|input| input.results.push((call, result)));
         }
     }
@@ -85,6 +179,9 @@ impl Transcript {
                 (result.image, dropped) = (None, true);
                 result.text += "\n[The image is not shown: the model's server refused it.]";
             }
+        }
+        if dropped {
+            self.revise();
         }
         dropped
     }

@@ -62,6 +62,10 @@ impl Dialect for Anthropic {
         Envelope { fields, history: ("messages", Vec::new()), options }
     }
 
+    fn forcing(&self) -> (&'static str, Value) {
+        ("tool_choice", json!({ "type": "any" }))
+    }
+
     fn encode_input(&self, input: &Input, is_latest: bool) -> Vec<Value> {
         let results = input.results.iter().map(|(call, result)| {
             let content = match &result.image {

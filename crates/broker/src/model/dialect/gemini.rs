@@ -48,6 +48,10 @@ impl Dialect for Gemini {
         Envelope { fields, history: ("contents", Vec::new()), options }
     }
 
+    fn forcing(&self) -> (&'static str, Value) {
+        ("toolConfig", json!({ "functionCallingConfig": { "mode": "ANY" } }))
+    }
+
     fn encode_input(&self, input: &Input, _: bool) -> Vec<Value> {
         let results = input.results.iter().map(|(call, result)| {
             let response = json!({ if result.failed { "error" } else { "output" }: result.text });

@@ -33,7 +33,7 @@ fn decode(api: Api, events: &[Value]) -> (Reply, Usage) {
 fn history(api: Api, model: &str, reply: &Reply) -> Vec<Value> {
     let mut transcript = Transcript::new(Preamble::default());
     transcript.say("task".into());
-    transcript.add_reply(reply.clone());
+    transcript.add_reply(reply.clone(), &Default::default());
     if let Some(call) = reply.calls().next() {
         transcript
             .add_result(ToolResult {

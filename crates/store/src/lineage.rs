@@ -1,0 +1,67 @@
+//! A session's events as a tree: a rewind starts a new branch, and nothing is ever removed.
+
+use anyhow::{Context, Result};
+use rusqlite::params;
+
+use crate::{Event, Session, Store, explained};
+
+impl Store {
+    /// Passes the events that lead to the present to `visit`, newest first, for as long as it returns true.
+    /// `kinds` are the types of event that are wanted.
+    pub fn read_lineage(
+        &self,
+        session: &Session,
+        kinds: &[&str],
+        mut visit: impl FnMut(i64, Event) -> bool,
+    ) -> Result<()> {
+        let sql =
+            "SELECT sequence, event FROM events WHERE session = ? AND sequence < ? ORDER BY sequence DESC";
+        let (mut query, mut before) = (self.connection.prepare_cached(sql)?, Some(i64::MAX));
+        while let Some(end) = before.take() {
+            let mut rows = query.query([session.number, end])?;
+            while before.is_none()
+                && let Some(row) = explained(rows.next())?
+            {
+                // The type comes first, and most events need not be parsed.
+                let json = row.get_ref(1)?.as_str()?;
+                let kind = json.split('"').nth(3).unwrap_or_default();
+                if kind != "rewound" && !kinds.contains(&kind) {
+                    continue;
+                }
+                let event = serde_json::from_str(json).context("the log holds an event that is not known")?;
+                before = if let Event::Rewound { to, .. } = event { Some(to) } else { None };
+                if kinds.contains(&kind) && !visit(row.get(0)?, event) {
+                    return Ok(());
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The latest event of one of these types, on any branch.
+    pub fn latest(&self, session: &Session, kinds: &[&str]) -> Result<Option<(i64, Event)>> {
+        let sql = "SELECT sequence, event FROM events WHERE session = ?1
+                   AND instr(?2, substr(event, 9, instr(substr(event, 10), '\"') + 1)) ORDER BY sequence DESC LIMIT 1";
+        let found = self
+            .rows(sql, params![session.number, format!("{kinds:?}")], |row| {
+                Ok((row.get(0)?, row.get::<_, String>(1)?))
+            })?
+            .pop();
+        found.map(|(sequence, json)| Ok((sequence, serde_json::from_str(&json)?))).transpose()
+    }
+
+    pub fn time_of(&self, session: &Session, sequence: i64) -> Result<jiff::Timestamp> {
+        let times = self.rows(
+            "SELECT time FROM events WHERE session = ? AND sequence = ?",
+            [session.number, sequence],
+            |row| row.get(0),
+        )?;
+        Ok(jiff::Timestamp::from_millisecond(times.into_iter().next().unwrap_or(0))?)
+    }
+
+    /// Gives `fork`, which has none yet, the events of `source`, under the same numbers.
+    pub fn copy_events(&self, source: &Session, fork: &Session) -> Result<()> {
+        let sql = "INSERT INTO events SELECT ?2, sequence, time, event FROM events WHERE session = ?1";
+        self.execute(sql, [source.number, fork.number]).map(drop)
+    }
+}

@@ -1,0 +1,53 @@
+//! The transcript, from the log. Only the events since the latest compaction are read.
+
+use anyhow::{Context, Result};
+use broker::model::Transcript;
+use store::{Event, Session, Store};
+
+const KINDS: &[&str] = &[
+    "compacted",
+    "uncompacted",
+    "message",
+    "nudge",
+    "reply",
+    "tool_result",
+    "plan",
+    "plan_accepted",
+    "pinned",
+];
+
+/// Also returns the number of the compaction that it starts from, if it does.
+pub fn transcript(store: &Store, session: &Session) -> Result<(Transcript, Option<i64>)> {
+    let (mut events, mut undone, mut start) = (Vec::new(), Vec::new(), None);
+    store.read_lineage(session, KINDS, |sequence, event| {
+        match event {
+            Event::Uncompacted { compaction } => undone.push(compaction),
+            Event::Compacted { transcript, .. } => {
+                start = Some((transcript, sequence)).filter(|_| !undone.contains(&sequence))
+            }
+            event => events.push(event),
+        }
+        start.is_none()
+    })?;
+    let (stored, compaction) = start.unzip();
+    let mut transcript: Transcript =
+        stored.map(serde_json::from_value).transpose().context("the log is damaged")?.unwrap_or_default();
+    events.into_iter().rev().for_each(|event| replay(&mut transcript, event));
+    Ok((transcript, compaction))
+}
+
+pub fn replay(transcript: &mut Transcript, event: Event) {
+    match event {
+        Event::Message { text, .. } => transcript.say(text),
+        Event::Nudge { text } => transcript.note(text),
+        Event::Reply { reply, usage, .. } => transcript.add_reply(reply, &usage),
+        // It was checked when it was recorded.
+        Event::ToolResult(result) => drop(transcript.add_result(result)),
+        Event::Plan { text } => transcript.plan = Some(text),
+        Event::PlanAccepted => transcript.is_accepted = true,
+        // The agent sends the text when the next turn starts.
+        Event::Pinned { path, is_open: true } => drop(transcript.pinned.insert(path, String::new())),
+        Event::Pinned { path, .. } => drop(transcript.pinned.remove(&path)),
+        _ => {}
+    }
+}

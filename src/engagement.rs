@@ -1,0 +1,286 @@
+//! The built-in agent at work on a session: its turns, and the sandboxes that they run in. A new sandbox
+//! starts from the last one's checkpoint, so resuming, accepting a plan and granting a skill are one thing.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use broker::policy::Rule;
+use store::{Event, Store};
+use wire::conversation::{Manner, Place, Search, Task};
+
+use crate::cli::{AgentFlags, SandboxFlags};
+use crate::config::{Approval, Config, Dollars, Limits};
+use crate::conversation::{Conversation, LinkLost, Mind, Stage, TurnEnd, answer_to, history};
+use crate::ending::{Ending, bad_usage, status};
+use crate::home::Home;
+use crate::network::SEARCH_SECRET;
+use crate::person::Person;
+use crate::provisions::Provisions;
+use crate::screen::Live;
+use crate::session::{Blueprint, Purpose, Running, Session};
+use crate::signals::{STOPPING, Signals};
+use crate::skills::Skills;
+
+/// With the time that one takes, no checkpoint is more than a minute behind.
+const CHECKPOINT_PERIOD: Duration = Duration::from_secs(40);
+
+pub struct Engagement<'a> {
+    pub home: &'a Home,
+    pub config: Config,
+    pub flags: SandboxFlags,
+    pub mind: Mind,
+    pub person: Person,
+    /// `None` until it has started.
+    pub session: Option<String>,
+    limits: Limits,
+    cost: Option<Dollars>,
+    json: bool,
+}
+
+impl<'a> Engagement<'a> {
+    /// `model` counts unless the flags name one.
+    pub fn new(
+        home: &'a Home,
+        agent: AgentFlags,
+        flags: SandboxFlags,
+        model: Option<String>,
+        json: bool,
+    ) -> Result<Self> {
+        let config = home.config()?;
+        let model = config.model(agent.model.or(model).as_deref(), &home.settings).map_err(bad_usage)?;
+        let mut limits = config.limits;
+        (limits.steps, limits.minutes) =
+            (agent.max_steps.unwrap_or(limits.steps), agent.max_minutes.unwrap_or(limits.minutes));
+        let mind = Mind::new(model, Default::default());
+        Ok(Self {
+            home,
+            config,
+            flags,
+            mind,
+            person: Person::default(),
+            session: None,
+            limits,
+            cost: agent.max_cost,
+            json,
+        })
+    }
+
+    /// One turn, from the start of its sandbox to the end of its last. Returns the exit status.
+    pub async fn carry_out(&mut self, mut message: Option<String>) -> Result<u8> {
+        let mut store = None;
+        loop {
+            // An answer may be what makes the workspace writable.
+            let is_accepting =
+                |events: Vec<Event>| events.iter().any(|event| matches!(event, Event::PlanAccepted));
+            let awaits_plan = self.awaits_plan()
+                && !message.as_deref().and_then(|text| self.as_answer(text)).is_some_and(is_accepting);
+            let mut blueprint = self.blueprint(awaits_plan)?;
+            let equipment = blueprint.equip(Provisions { home: self.home, config: &self.config }).await?;
+            let mut signals = Signals::catch(STOPPING)?;
+            let store = match &mut store {
+                Some(store) => store,
+                none => none.insert(self.home.store()?),
+            };
+            let session = self.open(store, &blueprint, message.as_deref()).await?;
+            let started = Running::start(
+                session,
+                (blueprint, equipment),
+                Some(self.purpose()?),
+                &mut signals,
+                status::FAILED,
+            )
+            .await?;
+            let Some(mut running) = started else { return Ok(status::INTERRUPTED) };
+            let ended = tokio::select! {
+                ended = self.take_turn(&running, message.take()) => ended,
+                () = signals.stopping() => Ok(TurnEnd::Stopped(Ending::Interrupted)),
+            };
+            let ending = self.conclude(&mut running, ended).await;
+            let goes_on = matches!(ending, Ending::Paused);
+            let status = running.finish(ending, &mut signals, status::FAILED).await?;
+            if !goes_on {
+                return Ok(status);
+            }
+        }
+    }
+
+    pub fn awaits_plan(&self) -> bool {
+        self.config.approval == Some(Approval::Review) && !self.mind.transcript.is_accepted
+    }
+
+    pub fn blueprint(&self, awaits_plan: bool) -> Result<Blueprint> {
+        let mut blueprint = Blueprint::new(self.home, &self.config, &self.flags, true)?;
+        let cap = &mut blueprint.wiring.caps.session.cost;
+        *cap = self.cost.map_or(*cap, |Dollars(cost)| cost);
+        if awaits_plan {
+            blueprint.forbid_changes().map_err(bad_usage)?;
+        }
+        Ok(blueprint)
+    }
+
+    pub fn purpose(&self) -> Result<Purpose> {
+        Ok(Purpose { model: self.mind.model.name().to_owned(), flags: serde_json::to_value(&self.flags)? })
+    }
+
+    /// The session, new or taken over.
+    pub async fn open<'s>(
+        &mut self,
+        store: &'s Store,
+        blueprint: &Blueprint,
+        title: Option<&str>,
+    ) -> Result<Session<'s>>
+    where
+        'a: 's,
+    {
+        let screen = Live::new(self.json, false);
+        let session = match &self.session {
+            Some(id) => Session::claim(self.home, store, id)?.reopen(screen).await?,
+            None => Session::create(self.home, store, &blueprint.project, title.unwrap_or("chat"), screen)?,
+        };
+        self.session = Some(session.id().to_owned());
+        Ok(session)
+    }
+
+    /// Shows a turn's result, and says how its sandbox is to end.
+    pub async fn conclude(&mut self, running: &mut Running<'_>, ended: Result<TurnEnd>) -> Ending {
+        match ended {
+            Ok(TurnEnd::Done(result)) => {
+                running.session.screen().result(&result);
+                Ending::Done
+            }
+            Ok(TurnEnd::Restart(grants)) => {
+                self.flags.grants.add(grants);
+                Ending::Paused
+            }
+            Ok(TurnEnd::Stopped(ending)) => ending,
+            Err(error) if error.is::<LinkLost>() => {
+                Ending::Failed(running.lost_guest(error).await, status::FAILED)
+            }
+            Err(error) => Ending::Failed(error, status::FAILED),
+        }
+    }
+
+    /// Without a message, the agent carries on from where it was.
+    pub async fn take_turn(&mut self, running: &Running<'_>, message: Option<String>) -> Result<TurnEnd> {
+        let session = &running.session;
+        self.mind.model.warm_up(&running.gate);
+        if self.mind.model.is_recording() && self.mind.transcript.replies() == 0 {
+            session.note("this is a recording: no model is asked, but every command really runs".into())?;
+        }
+        if let Some(text) = message {
+            self.mind.steps = 0;
+            for event in self.as_answer(&text).unwrap_or_else(|| vec![Event::Message { text, steers: false }])
+            {
+                let opens_turn = matches!(event, Event::Message { .. });
+                let sequence = session.log(event.clone())?;
+                if opens_turn {
+                    session.storage.mark(sequence)?;
+                }
+                history::replay(&mut self.mind.transcript, event);
+            }
+        }
+        let skills = Skills::read(self.home, &running.project.root);
+        skills.complaints.iter().try_for_each(|complaint| session.warn(complaint.clone()))?;
+        let task = self.brief(running, &skills)?;
+        let stage = Stage {
+            running,
+            person: &self.person,
+            skills: &skills,
+            settings: &self.config.agent,
+            grants: &self.flags.grants,
+        };
+        let saving = async {
+            loop {
+                tokio::time::sleep(CHECKPOINT_PERIOD).await;
+                // Files may change under it. The next one, or the session's last, makes up for that.
+                let _ = running.save_point().await;
+            }
+        };
+        tokio::select! {
+            biased;
+            ended = Conversation::new(stage, &mut self.mind, task, self.limits).take_turn() => ended,
+            failed = running.attend_questions() => match failed? {},
+            never = saving => never,
+        }
+    }
+
+    fn as_answer(&self, text: &str) -> Option<Vec<Event>> {
+        answer_to(self.mind.transcript.unanswered()?, text, self.awaits_plan())
+    }
+
+    /// All that the agent is told.
+    fn brief(&self, running: &Running<'_>, skills: &Skills) -> Result<Task> {
+        let (spec, gate, settings) = (&running.spec, &running.gate, &self.config.agent);
+        let policy = gate.policy()?;
+        let own = policy
+            .secrets
+            .iter()
+            .filter(|(name, _)| *name != SEARCH_SECRET && gate.placeholder(name).is_some());
+        let place = Place {
+            directory: spec.directory.display().to_string(),
+            output: spec.output_inside().display().to_string(),
+            date: jiff::ZonedDateTime::now().date().to_string(),
+            isolated: spec.backend.isolates(),
+            has_image: spec.image.is_some(),
+            in_place: self.flags.in_place && spec.vm.is_none(),
+            awaits_plan: self.awaits_plan(),
+            is_repository: running.is_repository,
+            has_network: !spec.network.is_sealed,
+            secrets: own
+                .map(|(name, secret)| {
+                    (secret.variable(name), secret.rules().iter().map(Rule::to_string).collect())
+                })
+                .collect(),
+        };
+        let placeholder = gate.placeholder(SEARCH_SECRET).map(str::to_owned);
+        let search = self.config.search().filter(|_| place.has_network);
+        let search = search
+            .map(|search| search.url().map(|url| Search { engine: search.engine, url, placeholder }))
+            .transpose()?;
+        let mut tools = self.config.tools;
+        tools.plan |= place.awaits_plan;
+        Ok(Task {
+            instructions: running.project.instructions(),
+            tools,
+            place,
+            search,
+            skills: skills.catalog(),
+            pinned: self.mind.transcript.pinned.keys().cloned().collect(),
+            manner: Manner {
+                forced_tool_use: settings.forced_tool_use,
+                nudges: settings.nudges,
+                failures_before_withdrawal: settings.failures_before_withdrawal,
+                repeats_before_warning: settings.repeats_before_warning,
+            },
+            is_subagent: false,
+        })
+    }
+}
+
+/// For a session that is taken up again: its folder becomes the current one, and its flags count beneath `flags`.
+pub fn recall<'a>(
+    home: &'a Home,
+    store: &Store,
+    session: &store::Session,
+    agent: AgentFlags,
+    flags: SandboxFlags,
+    json: bool,
+) -> Result<Engagement<'a>> {
+    let (model, earlier) = match store.latest(session, &["started", "resumed"])? {
+        Some((_, Event::Resumed { model, flags, .. })) => (model, Some(flags)),
+        Some((_, Event::Started { model: Some(model), flags, .. })) => (model, flags),
+        _ => {
+            return Err(bad_usage(diagnostic::problem(
+                format!("session {} has no conversation", session.id),
+                "only those of `run` and `chat` go on",
+            )));
+        }
+    };
+    let flags = flags.anchored()?.over(earlier.map(serde_json::from_value).transpose()?.unwrap_or_default());
+    let mut engagement = Engagement::new(home, agent, flags, Some(model), json)?;
+    std::env::set_current_dir(&session.folder)
+        .with_context(|| format!("could not enter the session's folder, {}", session.folder))?;
+    (engagement.mind.transcript, engagement.session) =
+        (history::transcript(store, session)?.0, Some(session.id.clone()));
+    Ok(engagement)
+}

@@ -1,0 +1,92 @@
+//! Reading a SKILL.md as people write it.
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use yaml_rust2::scanner::{Scanner, TokenType};
+use yaml_rust2::{Yaml, YamlLoader};
+
+use super::{Place, Skill};
+use crate::cli::Grants;
+
+const COLLECTIONS: usize = 100;
+const NAME_CHARACTERS: usize = 64;
+const DESCRIPTION_CHARACTERS: usize = 1024;
+
+/// `folder` is the name where the file gives none.
+pub(super) fn parse(text: &str, folder: &str, place: Place) -> Result<Skill> {
+    let text = text.trim_start_matches('\u{feff}').trim_start().replace("\r\n", "\n");
+    let mut lines = text.lines();
+    ensure!(
+        lines.next().is_some_and(|line| line.trim() == "---"),
+        "its SKILL.md does not start with front matter between `---` lines"
+    );
+    let head: Vec<_> = lines.by_ref().take_while(|line| line.trim_end() != "---").collect();
+    let fields = load(&head.join("\n"))
+        .or_else(|_| load(&head.iter().map(|line| quoted(line)).collect::<Vec<_>>().join("\n")))?;
+
+    let name = field(&fields, "name").as_str().unwrap_or(folder).trim().to_lowercase().replace(' ', "-");
+    let is_name = (1..=NAME_CHARACTERS).contains(&name.chars().count())
+        && name.chars().all(|c| c.is_alphanumeric() || "-_".contains(c));
+    ensure!(is_name, "its name must have up to {NAME_CHARACTERS} letters, digits and hyphens");
+    let description = field(&fields, "description")
+        .as_str()
+        .unwrap_or_default()
+        .split_whitespace()
+        .collect::<Vec<_>>()
+        .join(" ");
+    ensure!(!description.is_empty(), "it has no `description`");
+
+    let list = |key| {
+        field(field(&fields, "metadata"), key)
+            .as_str()
+            .unwrap_or_default()
+            .split([';', '\n'])
+            .map(str::trim)
+            .filter(|item| !item.is_empty())
+    };
+    let allow = list("steading-allow")
+        .map(|rule| rule.parse().map_err(|error| anyhow!("the rule {rule:?} cannot be used: {error}")));
+    let needs = Grants {
+        allow: allow.collect::<Result<_>>()?,
+        secrets: list("steading-secrets").map(str::to_owned).collect(),
+    };
+    let (description, body) =
+        (description.chars().take(DESCRIPTION_CHARACTERS).collect(), lines.collect::<Vec<_>>().join("\n"));
+    Ok(Skill { name, description, body: body.trim().to_owned(), needs, place })
+}
+
+/// Aliases can make a few lines into gigabytes, and deep nesting can use up the stack.
+fn load(text: &str) -> Result<Yaml> {
+    use TokenType::{Alias, BlockMappingStart, BlockSequenceStart, FlowMappingStart, FlowSequenceStart};
+    let mut collections = 0;
+    for token in Scanner::new(text.chars()) {
+        match token.1 {
+            Alias(_) => bail!("its front matter uses YAML aliases"),
+            BlockMappingStart | BlockSequenceStart | FlowMappingStart | FlowSequenceStart => collections += 1,
+            _ => {}
+        }
+        ensure!(collections <= COLLECTIONS, "its front matter has more than {COLLECTIONS} lists and tables");
+    }
+    let documents = YamlLoader::load_from_str(text).context("its front matter is not YAML")?;
+    Ok(documents.into_iter().next().unwrap_or(Yaml::Null))
+}
+
+fn field<'a>(fields: &'a Yaml, name: &str) -> &'a Yaml {
+    let found = fields.as_hash().and_then(|fields| {
+        fields.iter().find(|(key, _)| key.as_str().is_some_and(|key| key.eq_ignore_ascii_case(name)))
+    });
+    found.map_or(&Yaml::BadValue, |(_, value)| value)
+}
+
+/// YAML refuses a plain value that holds a colon, which many descriptions do. As a block it takes anything.
+fn quoted(line: &str) -> String {
+    match line.split_once(": ") {
+        Some((key, value))
+            if !line.starts_with(' ')
+                && !value.trim_start().starts_with(['"', '\'', '|', '>'])
+                && !value.trim().is_empty() =>
+        {
+            format!("{key}: >-\n {}", value.trim())
+        }
+        _ => line.to_owned(),
+    }
+}

@@ -1,0 +1,63 @@
+//! Staying within the context window.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+
+use serde_json::json;
+use testkit::{Server, calls, refuse, say, shell};
+
+use crate::rig::{Rig, assert_holds, write};
+
+#[test]
+fn a_long_run_fits_and_keeps_its_task_plan_instructions_open_file_and_newest_result() {
+    let mut rig = Rig::new();
+    write(&rig.project.join("AGENTS.md"), "Standing rule");
+    let (step, last) = (AtomicUsize::new(0), Arc::new(Mutex::new(String::new())));
+    let seen = last.clone();
+    let server = Server::answering(move |request| {
+        if request.body.len() > 60_000 {
+            return refuse(400, "This model's maximum context length is 15000 tokens");
+        }
+        if request.text().contains("Summarise the work log") {
+            return say("The gist");
+        }
+        *seen.lock().unwrap() = request.text();
+        match step.fetch_add(1, Ordering::Relaxed) {
+            0 => calls(&[("plan", json!({ "plan": "The plan" })), ("open", json!({ "path": "README" }))]),
+            1 => shell("echo changed-$((6*7)) > README"),
+            40 => say("Done."),
+            step => shell(&format!(": {}; seq 500; echo result-$((1000+{step}))", "x".repeat(2000))),
+        }
+    });
+    let _server = rig.served_by(server.unwrap(), "openai", "");
+    rig.configure("context_window = 15000", "price");
+    rig.steading(&["run", "The task"]).printed("Done.\n");
+    let kept = ["The task", "The plan", "Standing rule", "The gist", "changed-42", "result-1039"];
+    assert_holds(&last.lock().unwrap(), &kept);
+    let compactions = rig.events().iter().filter(|event| event["type"] == "compacted").count();
+    assert!((1..=8).contains(&compactions), "{compactions}");
+    assert_eq!(rig.results().len(), 41);
+}
+
+#[test]
+fn a_provider_s_refusal_compacts_and_the_summary_can_be_undone() {
+    let mut rig = Rig::new();
+    let replies = vec![
+        shell("echo early-$((6*7)); seq 3000"),
+        shell("echo newest"),
+        refuse(400, "prompt is too long: 300000 tokens > 200000 maximum"),
+        say("The gist"),
+        say("One."),
+        say("Two."),
+        say("Three."),
+    ];
+    let server = rig.model("anthropic", "", replies);
+    rig.steading(&["run", "task"]).printed("One.\n");
+    rig.steading(&["resume", "more"]).printed("Two.\n");
+    rig.steading(&["rewind", "--summary"]).succeeded();
+    rig.steading(&["resume", "again"]).printed("Three.\n");
+    let has = |index: usize| {
+        ["early-42", "The gist", "newest"].map(|text| server.requests()[index].text().contains(text))
+    };
+    assert_eq!([has(4), has(5), has(6)], [[false, true, true], [false, true, true], [true, false, true]]);
+}
