@@ -380,7 +380,7 @@ impl SandboxFlags {
         Self {
             backend: self.backend.or(earlier.backend),
             image: self.image.or(earlier.image),
-            in_place: self.in_place || earlier.in_place,
+            in_place: earlier.in_place,
             mounts: [earlier.mounts, self.mounts].concat(),
             include: [earlier.include, self.include].concat(),
             grants: earlier.grants,

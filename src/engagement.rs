@@ -276,8 +276,18 @@ pub fn recall<'a>(
             )));
         }
     };
-    let flags = flags.anchored()?.over(earlier.map(serde_json::from_value).transpose()?.unwrap_or_default());
-    let mut engagement = Engagement::new(home, agent, flags, Some(model), json)?;
+    let mut earlier: SandboxFlags = earlier.map(serde_json::from_value).transpose()?.unwrap_or_default();
+    // A VM's `--in-place` works on a copy, which another back end must take over as one.
+    earlier.in_place = history::is_in_place(store, session)? || earlier.in_place && flags.backend.is_none();
+    if flags.in_place && !earlier.in_place {
+        let what = format!("session {} works on a copy, so it cannot go on in place", session.id);
+        return Err(bad_usage(diagnostic::problem(what, "`steading apply` brings its changes here")));
+    }
+    let mut engagement = Engagement::new(home, agent, flags.anchored()?.over(earlier), Some(model), json)?;
+    let model = &engagement.mind.model;
+    if model.is_recording() {
+        model.skip(history::replies_of(model.name(), store, session)?);
+    }
     std::env::set_current_dir(&session.folder)
         .with_context(|| format!("could not enter the session's folder, {}", session.folder))?;
     (engagement.mind.transcript, engagement.session) =

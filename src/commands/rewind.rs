@@ -125,6 +125,9 @@ pub fn undo_summary(session: &Session<'_>) -> Result<String> {
 }
 
 fn go_back(session: &mut Session<'_>, to: i64, turns: usize) -> Result<()> {
+    if history::is_in_place(session.store, &session.summary)? {
+        return Err(problem("the session worked in place, so its files cannot go back", "git may have them"));
+    }
     if let Some((sequence, event)) =
         session.store.latest(&session.summary, &["applied", "discarded", "undone"])?
         && sequence > to

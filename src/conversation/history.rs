@@ -36,6 +36,21 @@ pub fn transcript(store: &Store, session: &Session) -> Result<(Transcript, Optio
     Ok((transcript, compaction))
 }
 
+/// How many replies this model has given, those to subagents included.
+pub fn replies_of(model: &str, store: &Store, session: &Session) -> Result<usize> {
+    let mut count = 0;
+    store.read_lineage(session, &["reply", "aside"], |_, event| {
+        let event = if let Event::Aside { event, .. } = event { *event } else { event };
+        count += usize::from(matches!(event, Event::Reply { reply, .. } if reply.model == model));
+        true
+    })?;
+    Ok(count)
+}
+
+pub fn is_in_place(store: &Store, session: &Session) -> Result<bool> {
+    Ok(matches!(store.latest(session, &["started"])?, Some((_, Event::Started { in_place: true, .. }))))
+}
+
 pub fn replay(transcript: &mut Transcript, event: Event) {
     match event {
         Event::Message { text, .. } => transcript.say(text),

@@ -9,7 +9,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 use testkit::{Server, calls, say, shell};
 
-use crate::rig::{APIS, Ran, Rig, assert_holds, marked_seconds, signal, sleeper, wait_until};
+use crate::rig::{APIS, Ran, Rig, assert_holds, marked_seconds, signal, sleeper, wait_until, write};
 
 fn changed(rig: &Rig) -> String {
     rig.steading(&["diff"]).succeeded().stdout
@@ -68,6 +68,28 @@ fn a_rewind_can_be_undone_and_goes_no_further_than_the_start() {
     assert_holds(&changed(&rig), &["+two"]);
     rig.steading(&["rewind"]).succeeded();
     assert_holds(&changed(&rig), &["+one"]);
+}
+
+#[test]
+fn a_recording_plays_on_and_work_in_place_is_neither_rewound_nor_begun_halfway() {
+    let rig = Rig::new();
+    write(&rig.outside("saved.jsonl"), r#"{"text": "One."} {"text": "Two."}"#);
+    rig.steading(&["run", "--model", "replay/../saved.jsonl", "first"]).printed("One.\n");
+    rig.steading(&["resume", "--in-place", "second"]).exited(2).said(&["works on a copy"]);
+    rig.steading(&["resume", "second"]).printed("Two.\n");
+    rig.steading(&["run", "--in-place", "--model", "replay/../saved.jsonl", "first"]).succeeded();
+    rig.steading(&["rewind"]).exited(1).said(&["worked in place"]);
+}
+
+#[test]
+fn a_rewind_lists_the_outside_writes_of_the_turns_that_it_takes_back() {
+    let (mut rig, site) = (Rig::new(), Server::script(vec![say(""); 2]).unwrap());
+    let post = |path| shell(&format!("curl -s --noproxy '' -d x {}/{path}", site.url));
+    let _server = rig.model("openai", "", vec![post("earlier"), say("One."), post("later"), say("Two.")]);
+    rig.steading(&["run", "--allow", &format!("POST {}/**", site.url), "first"]).succeeded();
+    rig.steading(&["resume", "second"]).succeeded();
+    let ran = rig.steading(&["rewind"]).succeeded().said(&["cannot be taken back", "/later"]);
+    assert!(!ran.stderr.contains("/earlier"), "{}", ran.stderr);
 }
 
 #[test]

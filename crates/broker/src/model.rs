@@ -113,6 +113,13 @@ impl Model {
         }
     }
 
+    /// Winds a recording past the replies that it has given already.
+    pub fn skip(&self, replies: usize) {
+        if let Answers::Replay(replay) = &self.source {
+            replay.borrow_mut().skip(replies);
+        }
+    }
+
     pub fn is_recording(&self) -> bool {
         matches!(self.source, Answers::Replay(_))
     }

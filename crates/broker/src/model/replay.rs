@@ -48,6 +48,10 @@ impl Replay {
         Ok(Self(replies.hint(FORMAT_HINT)?))
     }
 
+    pub(super) fn skip(&mut self, replies: usize) {
+        self.0.drain(..replies.min(self.0.len()));
+    }
+
     pub(super) fn next(&mut self, progress: &mut dyn FnMut(Progress)) -> Result<Draft> {
         let recorded = self.0.pop_front().ok_or_else(|| {
             problem(
