@@ -61,3 +61,23 @@ fn a_provider_s_refusal_compacts_and_the_summary_can_be_undone() {
     };
     assert_eq!([has(4), has(5), has(6)], [[false, true, true], [false, true, true], [true, false, true]]);
 }
+
+#[test]
+fn with_a_tiny_window_the_instructions_and_the_newest_result_survive() {
+    let mut rig = Rig::new();
+    write(&rig.project.join("AGENTS.md"), "Standing rule");
+    let step = AtomicUsize::new(0);
+    let server = Server::answering(move |request| {
+        if request.text().contains("Summarise the work log") {
+            return say("The gist");
+        }
+        let step = step.fetch_add(1, Ordering::Relaxed);
+        let newest = if step == 0 { String::new() } else { format!("result-{}", 99 + step) };
+        assert_holds(&request.text(), &["The task", "Standing rule", &newest]);
+        if step == 5 { say("Done.") } else { shell(&format!("seq 300; echo result-$((100+{step}))")) }
+    });
+    let _server = rig.served_by(server.unwrap(), "openai", "");
+    rig.configure("context_window = 200", "price");
+    rig.steading(&["run", "The task"]).printed("Done.\n");
+    assert!(rig.events().iter().any(|event| event["type"] == "compacted"));
+}

@@ -12,12 +12,13 @@ fn plain_text_is_nudged_and_a_provider_that_refuses_forcing_is_asked_without() {
     let mut rig = Rig::new();
     let respond = calls(&[("respond", json!({ "text": "The answer" }))]);
     let refusal = refuse(400, "tool_choice 'required' is incompatible with thinking enabled");
-    let server = rig.model("openai", FORCED, vec![refusal, say("Chatter"), respond]);
+    let server = rig.model("openai", FORCED, vec![refusal, say("Chatter"), respond.clone(), respond]);
     rig.steading(&["run", "task"]).printed("The answer\n");
+    rig.steading(&["run", "the refusal is remembered"]).succeeded();
     let requests = server.requests();
     assert_eq!(
         requests.iter().map(|one| one.json()["tool_choice"] == "required").collect::<Vec<_>>(),
-        [true, false, false]
+        [true, false, false, false]
     );
     assert_holds(&requests[2].text(), &["Nobody sees plain text"]);
 }
