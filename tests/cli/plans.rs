@@ -4,6 +4,7 @@ use serde_json::json;
 use testkit::{Answer, calls, say, shell};
 
 use crate::rig::{Rig, assert_holds};
+use crate::terminal::Terminal;
 
 fn plan(text: &str) -> Answer {
     calls(&[("plan", json!({ "plan": text }))])
@@ -44,4 +45,15 @@ fn a_write_to_the_outside_waits_for_the_plan_too() {
     rig.steading(&["resume", "yes"]).succeeded();
     let paths: Vec<_> = site.requests().into_iter().map(|request| request.path).collect();
     assert_eq!(paths, ["/read", "/read", "/write"], "{:?}", rig.results());
+}
+
+#[test]
+fn at_a_terminal_the_run_goes_straight_on() {
+    let mut rig = Rig::new();
+    let _server = rig.model("openai", "", vec![plan("Plan A"), shell("touch made"), say("Done.")]);
+    rig.configure("approval = 'review'", "model");
+    let terminal = Terminal::run(rig.command(&["run", "task"]));
+    terminal.wait_for("Accept this plan?").press("yes\n");
+    terminal.exited(0);
+    rig.apply().printed("  added made\n");
 }

@@ -4,6 +4,7 @@ use serde_json::json;
 use testkit::{Answer, calls, say, shell};
 
 use crate::rig::{Rig, assert_holds, write};
+use crate::terminal::Terminal;
 
 fn load(name: &str) -> Answer {
     calls(&[("skill", json!({ "name": name }))])
@@ -53,13 +54,18 @@ fn a_skill_as_people_save_it_works_and_a_broken_one_is_named_and_spares_the_rest
 }
 
 #[test]
-fn a_skill_grants_itself_nothing() {
+fn a_skill_gets_what_it_needs_only_by_the_person_s_word() {
     let (mut rig, site) = (Rig::new(), testkit::Server::script(vec![say("")]).unwrap());
     let text = format!("---\ndescription: Posts\nmetadata:\n  steading-allow: POST {}/**\n---\n", site.url);
     write(&rig.project.join(".agents/skills/poster/SKILL.md"), &text);
     let post = shell(&format!("curl -s --noproxy '' -d x {}/write", site.url));
-    let _server = rig.model("openai", "", vec![load("poster"), post, say("Done.")]);
+    let turn = vec![load("poster"), post, say("Done.")];
+    let _server = rig.model("openai", "", [turn.clone(), turn].concat());
     rig.steading(&["run", "task"]);
     assert_holds(&rig.results()[0], &["--allow 'POST http://127.0.0.1", "has not granted"]);
     assert!(site.requests().is_empty());
+    let terminal = Terminal::run(rig.command(&["run", "task"]));
+    terminal.wait_for("Grant that").press("yes\n");
+    terminal.exited(0);
+    assert_eq!(site.requests().len(), 1);
 }
