@@ -47,7 +47,7 @@ pub async fn fork(home: &Home, flags: Fork, json: bool) -> Result<()> {
     if matches!(source.summary.work, Work::Unapplied | Work::Unchanged) {
         source.storage.share_changes(&fork.storage)?;
     }
-    fork.keep(fork.storage.checkpoint()?.unwrap_or_default())?;
+    fork.keep_earlier()?;
     fork.record(Ending::Done.event())?;
     store.sync()?;
     let mut page = Page::result();

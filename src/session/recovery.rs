@@ -120,7 +120,7 @@ impl Session<'_> {
     }
 
     /// Where nothing has run, the work is what a resumed session had before.
-    pub(super) fn keep_earlier(&mut self) -> Result<()> {
+    pub fn keep_earlier(&mut self) -> Result<()> {
         self.keep(self.storage.checkpoint()?.unwrap_or_default())
     }
 

@@ -187,10 +187,13 @@ impl Gate {
         state.remedies.clone()
     }
 
+    fn session_account(&self) -> String {
+        format!("session {}", self.0.session.id)
+    }
+
     /// What the session's caps leave.
     pub fn unspent(&self) -> Result<Cap> {
-        let (cap, spent) =
-            (self.0.caps.session, self.state().store.spent(&format!("session {}", self.0.session.id))?);
+        let (cap, spent) = (self.0.caps.session, self.state().store.spent(&self.session_account())?);
         Ok(Cap {
             cost: (cap.cost - spent.cost).max(0.0),
             tokens: cap.tokens.saturating_sub(spent.tokens.unsigned_abs()),

@@ -88,11 +88,8 @@ impl Gate {
         let amount = spending(&usage, cost);
 
         let (Caps { session, agent, day }, today) = (self.0.caps, jiff::ZonedDateTime::now().date());
-        let accounts = [
-            format!("session {}", self.0.session.id),
-            format!("agent {} {today}", self.0.agent),
-            format!("day {today}"),
-        ];
+        let accounts =
+            [self.session_account(), format!("agent {} {today}", self.0.agent), format!("day {today}")];
         let caps = [
             (session, "this session's", "--max-cost", "limits.tokens"),
             (agent, "this agent's daily", "limits.agent.cost", "limits.agent.tokens"),
