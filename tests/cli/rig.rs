@@ -82,13 +82,15 @@ impl Rig {
         self.with_flags(&["--sandbox", backend, "--image", "clients"])
     }
 
-    /// The processes that have something of this rig's mounted: those of its sandboxes and VMMs.
+    /// The processes that have something of this rig's mounted, or are about to: those of its sandboxes and VMMs.
     pub fn confined_processes(&self) -> Vec<PathBuf> {
         let name = self.folder.path().file_name().unwrap().to_str().unwrap();
         let processes = std::fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.path());
         processes
             .filter(|process| {
-                std::fs::read_to_string(process.join("mountinfo")).is_ok_and(|mounts| mounts.contains(name))
+                let read = |file| std::fs::read_to_string(process.join(file)).unwrap_or_default();
+                read("mountinfo").contains(name)
+                    || read("comm") == "bwrap\n" && read("cmdline").contains(name)
             })
             .collect()
     }

@@ -101,6 +101,7 @@ impl Launched {
         };
         match in_time(setting_up).await {
             Ok((link, connections, warnings)) => {
+                body.process().tether.release();
                 Ok(Sandbox { link, body, connections: Some(connections), warnings })
             }
             Err(error) => {

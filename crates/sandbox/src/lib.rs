@@ -14,6 +14,7 @@ mod running;
 pub mod secret_files;
 mod spawn;
 mod system;
+mod tether;
 mod tool_settings;
 mod toolchains;
 mod view;

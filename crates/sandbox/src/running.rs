@@ -96,6 +96,13 @@ impl Sandbox {
 }
 
 impl Body {
+    pub(crate) fn process(&self) -> &Process {
+        match self {
+            Self::Process(process) => process,
+            Self::Machine(monitor) => &monitor.process,
+        }
+    }
+
     pub(crate) async fn explain(&mut self, error: anyhow::Error) -> anyhow::Error {
         match self {
             Self::Process(process) => {
@@ -105,7 +112,7 @@ impl Body {
                 let words = String::from_utf8_lossy(words.trim_ascii()).into_owned();
                 if words.is_empty() { error } else { anyhow::Error::msg(words) }
             }
-            Self::Machine(monitor) => match timeout(4 * LAST_WORDS_TIMEOUT, monitor.wait()).await {
+            Self::Machine(monitor) => match timeout(4 * LAST_WORDS_TIMEOUT, monitor.process.wait()).await {
                 Ok(()) => {
                     monitor.end().await;
                     monitor.logs.explain("the VM ended: its VMM was killed, or its kernel stopped")

@@ -1,15 +1,21 @@
 //! Starting a process that has work to do before `exec`. The standard library would fork, which copies
 //! the page tables of a process with threads, and costs more than all that work.
 
+use std::cell::Cell;
 use std::ffi::{CString, OsStr, c_int, c_void};
-use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::io::{self, PipeReader, Read};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
+use std::process::ExitStatus;
 
 use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions};
 use tokio::io::unix::AsyncFd;
 use tokio::net::unix::pipe;
+
+use crate::tether::Tether;
 
 const STACK_BYTES: usize = 64 << 10;
 
@@ -21,6 +27,7 @@ pub(crate) struct Process {
     /// Readable once the process has ended.
     handle: AsyncFd<OwnedFd>,
     pub(crate) errors: pipe::Receiver,
+    pub(crate) tether: Tether,
 }
 
 impl CommandLine {
@@ -46,13 +53,41 @@ impl CommandLine {
         input: BorrowedFd<'_>,
         prepare: &dyn Fn() -> io::Result<()>,
     ) -> io::Result<Process> {
+        // SAFETY: the caller answers for `prepare`.
+        let (pid, errors, tether) = unsafe { self.start(input, prepare) }?;
+        let handle = rustix::process::pidfd_open(pid, PidfdFlags::empty())?;
+        // SAFETY: the descriptor is owned, so it stays open and the same for as long as it is registered.
+        let handle = unsafe { AsyncFd::register_with_interest(handle, tokio::io::Interest::READABLE) }?;
+        Ok(Process { pid, handle, errors: pipe::Receiver::from_owned_fd(errors.into())?, tether })
+    }
+
+    /// Runs it without input, and returns all that it printed.
+    pub(crate) fn output(&self) -> io::Result<(ExitStatus, Vec<u8>)> {
+        let nothing = fs_err::File::open("/dev/null")?;
+        // SAFETY: there is nothing to prepare.
+        let (pid, mut output, _tether) = unsafe { self.start(nothing.as_fd(), &|| Ok(())) }?;
+        let mut printed = Vec::new();
+        output.read_to_end(&mut printed)?;
+        let ended = rustix::io::retry_on_intr(|| rustix::process::waitpid(Some(pid), WaitOptions::empty()))?;
+        Ok((ExitStatus::from_raw(ended.ok_or(io::ErrorKind::NotFound)?.1.as_raw()), printed))
+    }
+
+    /// # Safety
+    /// As for [`in_child`], of `prepare`.
+    unsafe fn start(
+        &self,
+        input: BorrowedFd<'_>,
+        prepare: &dyn Fn() -> io::Result<()>,
+    ) -> io::Result<(Pid, PipeReader, Tether)> {
         let words = self.0.iter().map(|word| CString::new(word.as_slice())).collect::<Result<Vec<_>, _>>()?;
         let arguments: Vec<_> = words.iter().map(|word| word.as_ptr()).chain([std::ptr::null()]).collect();
-        let (errors, complaints) = io::pipe()?;
+        let ((errors, complaints), tether) = (io::pipe()?, Tether::new()?);
         let start = || {
             // Its own session keeps it from the terminal, and the terminal's Ctrl-C for us to handle.
             rustix::process::setsid()?;
             rustix::process::chdir(c"/")?;
+            // SAFETY: this is such a child.
+            unsafe { tether.tie() }?;
             rustix::stdio::dup2_stdin(input)?;
             rustix::stdio::dup2_stdout(&complaints)?;
             rustix::stdio::dup2_stderr(&complaints)?;
@@ -65,11 +100,7 @@ impl CommandLine {
             Err(io::Error::last_os_error())
         };
         // SAFETY: `start` only makes system calls, and the caller answers for `prepare`.
-        let pid = unsafe { in_child(Descriptors::Copied, &start) }?;
-        let handle = rustix::process::pidfd_open(pid, PidfdFlags::empty())?;
-        // SAFETY: the descriptor is owned, so it stays open and the same for as long as it is registered.
-        let handle = unsafe { AsyncFd::register_with_interest(handle, tokio::io::Interest::READABLE) }?;
-        Ok(Process { pid, handle, errors: pipe::Receiver::from_owned_fd(errors.into())? })
+        Ok((unsafe { in_child(Descriptors::Copied, &start) }?, errors, tether))
     }
 }
 
@@ -79,8 +110,13 @@ impl Process {
     }
 
     pub(crate) async fn kill(&self) {
-        let _ = rustix::process::pidfd_send_signal(&self.handle, Signal::KILL);
+        self.send_kill();
         self.wait().await;
+    }
+
+    pub(crate) fn send_kill(&self) {
+        // Its id cannot be another's: it is not reaped until it is dropped.
+        let _ = rustix::process::kill_process_group(self.pid, Signal::KILL);
     }
 }
 
@@ -88,6 +124,19 @@ impl Drop for Process {
     /// One that still runs ends by itself, once it finds the link closed.
     fn drop(&mut self) {
         let _ = rustix::process::waitpid(Some(self.pid), WaitOptions::NOHANG);
+    }
+}
+
+/// For a process that shares our memory.
+pub(crate) struct Stack(Box<[MaybeUninit<Cell<u128>>]>);
+
+impl Stack {
+    pub(crate) fn new() -> Self {
+        Self(Box::new_uninit_slice(STACK_BYTES / size_of::<u128>()))
+    }
+
+    pub(crate) fn top(&self) -> *mut c_void {
+        self.0.as_ptr_range().end.cast_mut().cast()
     }
 }
 
@@ -115,13 +164,12 @@ pub(crate) unsafe fn in_child(
         0
     }
     let mut job: Job<'_> = (work, Ok(()));
-    let mut stack = Vec::<u128>::with_capacity(STACK_BYTES / size_of::<u128>());
-    let top = stack.spare_capacity_mut().as_mut_ptr_range().end.cast();
+    let stack = Stack::new();
     // SAFETY: the stack is aligned and unused, and with CLONE_VFORK both it and the job outlive the child's use.
     let pid = unsafe {
         libc::clone(
             run,
-            top,
+            stack.top(),
             libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD | descriptors as c_int,
             (&raw mut job).cast(),
         )

@@ -1,14 +1,13 @@
 //! Confinement for the programs that handle a guest's bytes on the host: a VMM, and the tools that make
 //! disks. One sees the system's programs, the files that it is given, and no network.
 
-use std::ffi::OsString;
-use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::path::Path;
 
 use anyhow::{Result, anyhow};
 use diagnostic::Advise;
 
 use super::{KVM, initramfs};
+use crate::spawn::CommandLine;
 use crate::view::View;
 use crate::{Access, Account, Mount, bwrap, package_store, system};
 
@@ -31,8 +30,7 @@ impl<'a> Jail<'a> {
         self.view.mount(mount);
     }
 
-    /// Bubblewrap, and its arguments up to and with the program.
-    pub(super) fn command(mut self) -> Result<(PathBuf, Vec<OsString>)> {
+    pub(super) fn command(mut self, arguments: &[&str]) -> Result<CommandLine> {
         let program = fs_err::canonicalize(self.program)?;
         if !initramfs::is_static(&program) {
             system::add_programs(&mut self.view);
@@ -45,37 +43,30 @@ impl<'a> Jail<'a> {
         self.view.show(&program, Access::ReadOnly);
         package_store::add(&mut self.view, self.account, &[], Vec::new)?;
 
-        let mut words: Vec<OsString> =
-            bwrap::ISOLATION.iter().chain(bwrap::AS_ROOT).map(Into::into).collect();
+        let mut command = CommandLine::new(&bwrap::program(self.account)?);
+        command.args(bwrap::ISOLATION).args(bwrap::AS_ROOT);
         for Mount { source, target, access } in self.view.mounts() {
-            let option = if *access == Access::ReadOnly { "--ro-bind" } else { "--bind" };
-            words.extend([option.into(), source.into(), target.into()]);
+            command
+                .arg(if *access == Access::ReadOnly { "--ro-bind" } else { "--bind" })
+                .args([source, target]);
         }
         for (link, target) in self.view.links() {
-            words.extend(["--symlink".into(), target.into(), link.into()]);
+            command.arg("--symlink").args([target, link]);
         }
         for device in ["/dev/null", "/dev/urandom"].into_iter().chain(self.has_kvm.then_some(KVM)) {
-            words.extend(["--dev-bind", device, device].map(Into::into));
+            command.args(["--dev-bind", device, device]);
         }
-        words.extend(["--remount-ro".into(), "/".into(), program.into()]);
-        Ok((bwrap::program(self.account)?, words))
+        command.args(["--remount-ro", "/"]).arg(program).args(arguments);
+        Ok(command)
     }
 
-    /// Waits for the program, and returns its output.
+    /// Waits for the program, and returns what it printed.
     pub(super) fn run(self, arguments: &[&str]) -> Result<String> {
-        let (bubblewrap, words) = self.command()?;
-        let mut command = Command::new(bubblewrap);
-        let output = command
-            .arg("--new-session")
-            .args(words)
-            .args(arguments)
-            .env_clear()
-            .stdin(Stdio::null())
-            .output()?;
-        let errors = String::from_utf8_lossy(output.stderr.trim_ascii());
-        if !output.status.success() {
-            return Err(anyhow!("{errors} ({})", output.status)).hint(bwrap::remedy(&errors));
+        let (status, printed) = self.command(arguments)?.output()?;
+        let printed = String::from_utf8_lossy(printed.trim_ascii()).into_owned();
+        if !status.success() {
+            return Err(anyhow!("{printed} ({status})")).hint(bwrap::remedy(&printed));
         }
-        Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+        Ok(printed)
     }
 }

@@ -1,8 +1,8 @@
 //! A running VMM: its life, and what it and the guest's console say.
 
 use std::collections::VecDeque;
-use std::io::{self, PipeWriter};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -16,19 +16,15 @@ use tokio::time::timeout;
 
 use super::jail::Jail;
 use crate::bwrap;
-use crate::spawn::{CommandLine, Process};
+use crate::spawn::Process;
 
 /// Of each log, only the end is kept.
 const LOG_BYTES: usize = 64 << 10;
 const SHOWN_LINES: usize = 15;
-/// From fcntl.h.
-const F_SETSIG: libc::c_int = 10;
 const END_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(crate) struct Monitor {
-    process: Process,
-    /// The VMM is killed when this closes, however we end.
-    lifeline: Option<PipeWriter>,
+    pub(crate) process: Process,
     pub(crate) logs: Logs,
     readers: JoinSet<()>,
 }
@@ -70,28 +66,22 @@ impl Monitor {
         (log, log_end): (impl Into<OwnedFd>, impl AsFd),
         passed: Option<BorrowedFd<'_>>,
     ) -> Result<Self> {
-        let (bubblewrap, words) = jail.command()?;
-        let ((console, console_end), (tether, lifeline)) = (io::pipe()?, io::pipe()?);
+        let command = jail.command(arguments)?;
+        let (console, console_end) = io::pipe()?;
         let prepare = || {
             rustix::stdio::dup2_stdout(&console_end)?;
             rustix::stdio::dup2_stderr(&log_end)?;
-            passed
-                .into_iter()
-                .chain([tether.as_fd()])
-                .try_for_each(|file| rustix::io::fcntl_setfd(file, FdFlags::empty()))?;
-            die_when_closed(tether.as_fd())
+            Ok(passed.map_or(Ok(()), |file| rustix::io::fcntl_setfd(file, FdFlags::empty()))?)
         };
         let nothing = fs_err::File::open("/dev/null")?;
         // SAFETY: the closure only makes system calls; it neither allocates nor takes a lock.
-        let process = unsafe {
-            CommandLine::new(&bubblewrap).args(words).args(arguments).spawn(nothing.as_fd(), &prepare)
-        }?;
+        let process = unsafe { command.spawn(nothing.as_fd(), &prepare) }?;
 
         let (logs, mut readers) = (Logs::default(), JoinSet::new());
         for (source, kept) in [console.into(), log.into()].into_iter().zip(logs.0.clone()) {
             readers.spawn(keep_end(pipe::Receiver::from_owned_fd(source)?, kept));
         }
-        Ok(Self { process, lifeline: Some(lifeline), logs, readers })
+        Ok(Self { process, logs, readers })
     }
 
     /// Waits for `step` of a start, unless the VMM ends first or `limit` passes. A failure ends the VMM.
@@ -121,29 +111,16 @@ impl Monitor {
 
     /// When it returns, the VMM is gone and its logs are whole.
     pub(crate) async fn end(&mut self) {
-        self.lifeline = None;
         self.process.kill().await;
         let _ = timeout(END_TIMEOUT, std::mem::take(&mut self.readers).join_all()).await;
     }
-
-    pub(crate) async fn wait(&self) {
-        self.process.wait().await;
-    }
 }
 
-/// Has the kernel kill this process group once the pipe's other end closes. Bubblewrap's own
-/// `--die-with-parent` takes effect late, and a VMM that slipped through would run for ever.
-fn die_when_closed(pipe: BorrowedFd<'_>) -> io::Result<()> {
-    let group = -rustix::process::getpid().as_raw_nonzero().get();
-    for (setting, value) in
-        [(F_SETSIG, libc::SIGKILL), (libc::F_SETOWN, group), (libc::F_SETFL, libc::O_ASYNC)]
-    {
-        // SAFETY: each of these takes a number.
-        if unsafe { libc::fcntl(pipe.as_raw_fd(), setting, value) } == -1 {
-            return Err(io::Error::last_os_error());
-        }
+impl Drop for Monitor {
+    /// Unlike a guest, a VMM does not end by itself when the link closes.
+    fn drop(&mut self) {
+        self.process.send_kill();
     }
-    Ok(())
 }
 
 async fn keep_end(mut source: pipe::Receiver, log: Arc<Mutex<VecDeque<u8>>>) {
