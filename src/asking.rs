@@ -3,7 +3,6 @@
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::convert::Infallible;
-use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -12,10 +11,11 @@ use broker::{Gate, Notice};
 use store::{Answer, Event, OpenQuestion};
 use tokio::sync::mpsc;
 
+use crate::person::Person;
 use crate::screen::text::fitted;
-use crate::screen::{BOLD, PLAIN, Page, YELLOW};
+use crate::screen::{self, BOLD, PLAIN, Page, YELLOW};
 use crate::session::Session;
-use crate::terminal::{self, Keyboard, RawMode};
+use crate::terminal::{Keyboard, RawMode};
 
 const CHOICES: &str = "[o]nce [s]ession [p]roject [a]lways [n]o: ";
 /// A question that the agent has moved on from comes back only once it waits again.
@@ -45,7 +45,7 @@ impl Asker {
     }
 
     /// Runs beside other work, and can be dropped at any point: an open question is asked again next time.
-    pub async fn attend(&mut self, session: &Session<'_>) -> Result<Infallible> {
+    pub async fn attend(&mut self, session: &Session<'_>, person: &Person) -> Result<Infallible> {
         if !self.pending.is_empty() {
             tokio::time::sleep(QUIET_BEFORE_ASKING_AGAIN).await;
         }
@@ -54,7 +54,7 @@ impl Asker {
                 let answer = tokio::select! {
                     biased;
                     () = self.gate.until_settled(open.number) => None,
-                    answer = self.ask(open, session) => Some(answer?),
+                    answer = self.ask(open, session, person) => Some(answer?),
                 };
                 answer.map_or(Ok(false), |answer| session.store.answer(open, answer))?;
                 self.pending.pop_front();
@@ -94,7 +94,22 @@ impl Asker {
         }
     }
 
-    async fn ask(&self, open: &OpenQuestion, session: &Session<'_>) -> Result<Answer> {
+    async fn ask(&self, open: &OpenQuestion, session: &Session<'_>, person: &Person) -> Result<Answer> {
+        let answer = match person {
+            Person::Watching => self.ask_at_terminal(open, session).await?,
+            Person::Chatting(desk) => {
+                let prompt = introduce(open, session.screen().fresh_line())?;
+                desk.reply(&prompt, |text| choice(text).is_some()).await.as_deref().and_then(choice)
+            }
+        };
+        match answer {
+            Some(answer) => Ok(answer),
+            // The input has ended, but another terminal can still answer.
+            None => std::future::pending().await,
+        }
+    }
+
+    async fn ask_at_terminal(&self, open: &OpenQuestion, session: &Session<'_>) -> Result<Option<Answer>> {
         let sharing = &self.sharing;
         if sharing.is_owned.get() {
             let _usual = sharing.raw.borrow().as_ref().map(RawMode::pause);
@@ -107,11 +122,7 @@ impl Asker {
         }
         let _usual = sharing.raw.borrow().as_ref().map(RawMode::pause);
         session.screen().fresh_line().show()?;
-        match put(open, sharing).await? {
-            Some(answer) => Ok(answer),
-            // The input has ended, but another terminal can still answer.
-            None => std::future::pending().await,
-        }
+        put(open, sharing).await
     }
 }
 
@@ -127,27 +138,40 @@ impl Drop for Shown<'_> {
 
 /// `None` at the end of the input.
 pub async fn put(open: &OpenQuestion, sharing: &Sharing) -> Result<Option<Answer>> {
-    let store::Question { request, meaning, .. } = &open.question;
     let mut keyboard = Keyboard::new()?;
     // What was typed before the question appeared was not meant for it.
     keyboard.discard();
-    let text = format!("the sandbox wants {request}\nA yes allows {meaning}.");
-    Page::progress().line(PLAIN, "").erase_line().labelled(YELLOW.bold(), "question:", &text).show()?;
-    // A program's output may come in between, so the last line says by itself what is asked.
-    let room = usize::from(terminal::size(io::stderr()).columns).saturating_sub(CHOICES.len() + 6).max(20);
-    let prompt = format!("{}? {CHOICES}", fitted(&request.replace("https://", ""), room));
+    let mut page = Page::progress();
+    page.line(PLAIN, "").erase_line();
+    let prompt = introduce(open, page)?;
     let _shown = Shown(sharing);
     sharing.prompt.replace(Some(prompt.clone()));
     loop {
         Page::progress().put(BOLD, &prompt).show()?;
         let Some(line) = keyboard.line().await else { return Ok(None) };
-        return Ok(Some(match line.to_lowercase().as_str() {
-            "o" | "once" => Answer::Once,
-            "s" | "session" | "y" | "yes" => Answer::Session,
-            "p" | "project" => Answer::Project,
-            "a" | "always" => Answer::Always,
-            "n" | "no" => Answer::No,
-            _ => continue,
-        }));
+        if let Some(answer) = choice(&line) {
+            return Ok(Some(answer));
+        }
     }
+}
+
+/// Shows the question, and returns its prompt.
+fn introduce(open: &OpenQuestion, mut page: Page) -> Result<String> {
+    let store::Question { request, meaning, .. } = &open.question;
+    let text = format!("the sandbox wants {request}\nA yes allows {meaning}.");
+    page.labelled(YELLOW.bold(), "question:", &text).show()?;
+    // A program's output may come in between, so the last line says by itself what is asked.
+    let room = screen::columns().saturating_sub(CHOICES.len() + 6).max(20);
+    Ok(format!("{}? {CHOICES}", fitted(&request.replace("https://", ""), room)))
+}
+
+fn choice(text: &str) -> Option<Answer> {
+    Some(match text.to_lowercase().as_str() {
+        "o" | "once" => Answer::Once,
+        "s" | "session" | "y" | "yes" => Answer::Session,
+        "p" | "project" => Answer::Project,
+        "a" | "always" => Answer::Always,
+        "n" | "no" => Answer::No,
+        _ => return None,
+    })
 }

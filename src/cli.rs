@@ -28,6 +28,8 @@ pub struct Cli {
 pub enum Command {
     /// Have the built-in agent do one task, on a private copy of this project
     Run(Run),
+    /// Talk with the built-in agent, on a private copy of this project
+    Chat(Chat),
     /// Carry a session on, with a message or an answer, or from where it stopped
     Resume(Resume),
     /// Take a session's latest turns back, conversation and files together
@@ -73,6 +75,22 @@ pub struct Run {
 }
 
 #[derive(Debug, Args)]
+pub struct Chat {
+    /// What to say first
+    pub message: Option<String>,
+    /// Go on with the latest conversation here
+    #[arg(long = "continue", short = 'c')]
+    pub is_continued: bool,
+    /// Go on with this one: its id, or the start of it
+    #[arg(long, value_name = "ID")]
+    pub session: Option<String>,
+    #[command(flatten)]
+    pub agent: AgentFlags,
+    #[command(flatten)]
+    pub sandbox: SandboxFlags,
+}
+
+#[derive(Debug, Args)]
 pub struct Resume {
     /// What to say, or - to read it from standard input
     pub message: Option<String>,
@@ -86,20 +104,26 @@ pub struct Resume {
 }
 
 #[derive(Debug, Args)]
-#[command(group = ArgGroup::new("what").args(["turns", "undo", "summary"]))]
 pub struct Rewind {
+    #[command(flatten)]
+    pub turns: Turns,
+    /// A session's id, or the start of it [default: the latest conversation here]
+    #[arg(long, value_name = "ID")]
+    pub session: Option<String>,
+}
+
+#[derive(Debug, Args)]
+#[group(multiple = false)]
+pub struct Turns {
     /// How many turns [default: 1]
     #[arg(value_name = "N", value_parser = count)]
-    pub turns: Option<NonZeroU32>,
+    pub count: Option<NonZeroU32>,
     /// Take the latest rewind back
     #[arg(long)]
     pub undo: bool,
     /// Only undo the latest compaction
     #[arg(long)]
     pub summary: bool,
-    /// A session's id, or the start of it [default: the latest conversation here]
-    #[arg(long, value_name = "ID")]
-    pub session: Option<String>,
 }
 
 #[derive(Debug, Args)]

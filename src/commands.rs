@@ -2,14 +2,14 @@
 
 mod allow;
 pub mod apply;
-mod diff;
+pub mod diff;
 mod doctor;
 mod exec;
 mod image;
 mod log;
 mod ls;
 mod receipt;
-mod rewind;
+pub mod rewind;
 mod rm;
 mod run;
 mod secret;
@@ -26,6 +26,7 @@ use crate::screen;
 pub async fn run(Cli { command, json }: Cli) -> Result<u8> {
     match command {
         Command::Run(flags) => return run::run(&Home::open()?, flags, json).await,
+        Command::Chat(flags) => return crate::chat::run(&Home::open()?, flags, json).await,
         Command::Resume(flags) => return run::resume(&Home::open()?, flags, json).await,
         Command::Exec(flags) => return exec::run(&Home::open()?, flags, json).await,
         Command::Doctor(flags) => return doctor::run(&Home::open()?, flags, json).await,
@@ -34,8 +35,8 @@ pub async fn run(Cli { command, json }: Cli) -> Result<u8> {
         Command::Allow(flags) => allow::run(&Home::open()?, flags, json).await?,
         Command::Secret(command) => secret::run(&Home::open()?, command, json).await?,
         Command::Image(command) => image::run(&Home::open()?, command, json).await?,
-        Command::Rewind(flags) => rewind::run(&Home::open()?, flags, json).await?,
-        Command::Fork(flags) => rewind::fork(&Home::open()?, flags, json).await?,
+        Command::Rewind(flags) => drop(rewind::run(&Home::open()?, flags, json).await?),
+        Command::Fork(flags) => drop(rewind::fork(&Home::open()?, flags, json).await?),
         Command::Diff(flags) => diff::run(&Home::open()?, flags, json).await?,
         Command::Apply(flags) => apply::run(&Home::open()?, flags, json).await?,
         Command::Log(flags) => log::run(&Home::open()?, flags, json).await?,

@@ -57,6 +57,7 @@ pub struct AgentSettings {
     pub repeats_before_warning: NonZeroU32,
     pub subagent_steps: NonZeroU32,
     pub subagent_minutes: NonZeroU32,
+    pub checkpoint_seconds: NonZeroU32,
 }
 
 impl Default for AgentSettings {
@@ -69,6 +70,8 @@ impl Default for AgentSettings {
             repeats_before_warning: count(3),
             subagent_steps: count(100),
             subagent_minutes: count(30),
+            // With the time that one takes, none is more than a minute behind.
+            checkpoint_seconds: count(40),
         }
     }
 }

@@ -92,6 +92,10 @@ impl Mind {
     pub fn window(&self) -> u64 {
         self.window.unwrap_or_else(|| self.model.context_window())
     }
+
+    pub fn context_percent(&self) -> u64 {
+        self.transcript.tokens().saturating_mul(100) / self.window().max(1)
+    }
 }
 
 impl<'a> Conversation<'a> {
@@ -216,7 +220,7 @@ impl<'a> Conversation<'a> {
                 tokens: left.tokens.saturating_sub(usage.total()),
             };
         } else {
-            running.session.screen().set_context(self.mind.transcript.tokens(), self.mind.window());
+            running.session.screen().set_context(self.mind.context_percent());
             if cost.is_none() && self.mind.transcript.replies() == 1 {
                 let name = self.mind.model.name();
                 running.session.note(format!("only the token limits apply: the price of {name} is not known. Set `price` under [models.\"{name}\"]"))?;

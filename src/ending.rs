@@ -31,6 +31,11 @@ pub fn bad_usage(error: anyhow::Error) -> anyhow::Error {
     BadUsage(error).into()
 }
 
+/// The error itself, to be shown.
+pub fn unmarked(error: anyhow::Error) -> anyhow::Error {
+    error.downcast().map_or_else(|error| error, |BadUsage(error)| error)
+}
+
 #[derive(Debug)]
 pub enum Ending {
     Done,
@@ -47,21 +52,26 @@ pub enum Ending {
 
 impl Ending {
     pub fn event(&self) -> Event {
-        let (outcome, reason) = match self {
-            Self::Done | Self::Paused | Self::Exited(0) => (Outcome::Done, None),
-            Self::Exited(_) => (Outcome::Failed, None),
-            Self::Limit(reason) => (Outcome::Limit, Some(reason.clone())),
-            Self::NeedsPerson => (
-                Outcome::NeedsPerson,
-                Some(
-                    "the agent has a question, and nobody is here. Answer it with `steading resume ANSWER`"
-                        .into(),
-                ),
-            ),
-            Self::Interrupted => (Outcome::Interrupted, Some("interrupted".into())),
-            Self::Failed(error, _) => (Outcome::Failed, Some(Report::of(error).summary())),
+        let outcome = match self {
+            Self::Done | Self::Paused | Self::Exited(0) => Outcome::Done,
+            Self::Exited(_) | Self::Failed(..) => Outcome::Failed,
+            Self::Limit(_) => Outcome::Limit,
+            Self::NeedsPerson => Outcome::NeedsPerson,
+            Self::Interrupted => Outcome::Interrupted,
         };
-        Event::Ended { outcome, exit_code: self.status(), reason }
+        Event::Ended { outcome, exit_code: self.status(), reason: self.reason() }
+    }
+
+    pub fn reason(&self) -> Option<String> {
+        Some(match self {
+            Self::Done | Self::Paused | Self::Exited(_) => return None,
+            Self::Limit(reason) => reason.clone(),
+            Self::NeedsPerson => {
+                "the agent has a question, and nobody is here. Answer it with `steading resume ANSWER`".into()
+            }
+            Self::Interrupted => "interrupted".into(),
+            Self::Failed(error, _) => Report::of(error).summary(),
+        })
     }
 
     fn status(&self) -> u8 {

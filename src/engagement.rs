@@ -1,6 +1,7 @@
 //! The built-in agent at work on a session: its turns, and the sandboxes that they run in. A new sandbox
 //! starts from the last one's checkpoint, so resuming, accepting a plan and granting a skill are one thing.
 
+use std::cell::OnceCell;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -16,13 +17,10 @@ use crate::home::Home;
 use crate::network::SEARCH_SECRET;
 use crate::person::Person;
 use crate::provisions::Provisions;
-use crate::screen::Live;
+use crate::screen::{Live, footer};
 use crate::session::{Blueprint, Purpose, Running, Session};
 use crate::signals::{STOPPING, Signals};
 use crate::skills::Skills;
-
-/// With the time that one takes, no checkpoint is more than a minute behind.
-const CHECKPOINT_PERIOD: Duration = Duration::from_secs(40);
 
 pub struct Engagement<'a> {
     pub home: &'a Home,
@@ -67,30 +65,11 @@ impl<'a> Engagement<'a> {
 
     /// One turn, from the start of its sandbox to the end of its last. Returns the exit status.
     pub async fn carry_out(&mut self, mut message: Option<String>) -> Result<u8> {
-        let mut store = None;
+        let store = OnceCell::new();
         loop {
-            // An answer may be what makes the workspace writable.
-            let is_accepting =
-                |events: Vec<Event>| events.iter().any(|event| matches!(event, Event::PlanAccepted));
-            let awaits_plan = self.awaits_plan()
-                && !message.as_deref().and_then(|text| self.as_answer(text)).is_some_and(is_accepting);
-            let mut blueprint = self.blueprint(awaits_plan)?;
-            let equipment = blueprint.equip(Provisions { home: self.home, config: &self.config }).await?;
-            let mut signals = Signals::catch(STOPPING)?;
-            let store = match &mut store {
-                Some(store) => store,
-                none => none.insert(self.home.store()?),
+            let Some((mut running, mut signals)) = self.start(&store, message.as_deref()).await? else {
+                return Ok(status::INTERRUPTED);
             };
-            let session = self.open(store, &blueprint, message.as_deref()).await?;
-            let started = Running::start(
-                session,
-                (blueprint, equipment),
-                Some(self.purpose()?),
-                &mut signals,
-                status::FAILED,
-            )
-            .await?;
-            let Some(mut running) = started else { return Ok(status::INTERRUPTED) };
             let ended = tokio::select! {
                 ended = self.take_turn(&running, message.take()) => ended,
                 () = signals.stopping() => Ok(TurnEnd::Stopped(Ending::Interrupted)),
@@ -102,6 +81,44 @@ impl<'a> Engagement<'a> {
                 return Ok(status);
             }
         }
+    }
+
+    /// A sandbox for the turn that `message` opens, or `None` if the user stopped it first. Only from its launch
+    /// on are the signals caught.
+    pub async fn start<'s>(
+        &mut self,
+        store: &'s OnceCell<Store>,
+        message: Option<&str>,
+    ) -> Result<Option<(Running<'s>, Signals)>>
+    where
+        'a: 's,
+    {
+        let mut blueprint = self.blueprint(self.awaits_plan_after(message))?;
+        let equipment = {
+            // A first use shows the progress of its downloads.
+            let _room = footer::hide();
+            blueprint.equip(Provisions { home: self.home, config: &self.config }).await?
+        };
+        let mut signals = Signals::catch(STOPPING)?;
+        let (store, screen) = (self.home.store_in(store)?, Live::new(self.json, false));
+        let session = match &self.session {
+            Some(id) => Session::claim(self.home, store, id)?.reopen(screen).await?,
+            None => {
+                Session::create(self.home, store, &blueprint.project, message.unwrap_or_default(), screen)?
+            }
+        };
+        self.session = Some(session.id().to_owned());
+        let purpose = Some(self.purpose()?);
+        let started =
+            Running::start(session, (blueprint, equipment), purpose, &mut signals, status::FAILED).await?;
+        Ok(started.map(|running| (running, signals)))
+    }
+
+    /// An answer may be what makes the workspace writable.
+    pub fn awaits_plan_after(&self, message: Option<&str>) -> bool {
+        let is_accepting =
+            |events: Vec<Event>| events.iter().any(|event| matches!(event, Event::PlanAccepted));
+        self.awaits_plan() && !message.and_then(|text| self.as_answer(text)).is_some_and(is_accepting)
     }
 
     pub fn awaits_plan(&self) -> bool {
@@ -118,27 +135,22 @@ impl<'a> Engagement<'a> {
         Ok(blueprint)
     }
 
-    pub fn purpose(&self) -> Result<Purpose> {
+    fn purpose(&self) -> Result<Purpose> {
         Ok(Purpose { model: self.mind.model.name().to_owned(), flags: serde_json::to_value(&self.flags)? })
     }
 
-    /// The session, new or taken over.
-    pub async fn open<'s>(
-        &mut self,
-        store: &'s Store,
-        blueprint: &Blueprint,
-        title: Option<&str>,
-    ) -> Result<Session<'s>>
-    where
-        'a: 's,
-    {
-        let screen = Live::new(self.json, false);
-        let session = match &self.session {
-            Some(id) => Session::claim(self.home, store, id)?.reopen(screen).await?,
-            None => Session::create(self.home, store, &blueprint.project, title.unwrap_or("chat"), screen)?,
-        };
-        self.session = Some(session.id().to_owned());
-        Ok(session)
+    pub fn change_model(&mut self, name: &str, running: Option<&Running<'_>>) -> Result<()> {
+        let model = self.config.model(Some(name), &self.home.settings).map_err(bad_usage)?;
+        (self.mind.model, self.mind.window) = (model, None);
+        let Some(running) = running else { return Ok(()) };
+        let (Purpose { model, flags }, sandbox) = (self.purpose()?, running.spec.backend.name().to_owned());
+        running.session.log(Event::Resumed { sandbox, model, flags }).map(drop)
+    }
+
+    /// Returns whether there was anything to summarise.
+    pub async fn compact(&mut self, running: &Running<'_>) -> Result<bool> {
+        let skills = Skills::read(self.home, &running.project.root);
+        self.conversation(running, &skills)?.compact(true).await
     }
 
     /// Shows a turn's result, and says how its sandbox is to end.
@@ -167,6 +179,15 @@ impl<'a> Engagement<'a> {
         if self.mind.model.is_recording() && self.mind.transcript.replies() == 0 {
             session.note("this is a recording: no model is asked, but every command really runs".into())?;
         }
+        let lost = session.lost.take();
+        if !lost.is_empty() {
+            let text = format!(
+                "[This is a new sandbox. What you changed in these ignored paths is gone: {}]",
+                lost.join(", ")
+            );
+            session.log(Event::Nudge { text: text.clone() })?;
+            self.mind.transcript.note(text);
+        }
         if let Some(text) = message {
             self.mind.steps = 0;
             for event in self.as_answer(&text).unwrap_or_else(|| vec![Event::Message { text, steers: false }])
@@ -181,27 +202,36 @@ impl<'a> Engagement<'a> {
         }
         let skills = Skills::read(self.home, &running.project.root);
         skills.complaints.iter().try_for_each(|complaint| session.warn(complaint.clone()))?;
-        let task = self.brief(running, &skills)?;
-        let stage = Stage {
-            running,
-            person: &self.person,
-            skills: &skills,
-            settings: &self.config.agent,
-            grants: &self.flags.grants,
-        };
+        let period = Duration::from_secs(self.config.agent.checkpoint_seconds.get().into());
         let saving = async {
             loop {
-                tokio::time::sleep(CHECKPOINT_PERIOD).await;
+                tokio::time::sleep(period).await;
                 // Files may change under it. The next one, or the session's last, makes up for that.
                 let _ = running.save_point().await;
             }
         };
+        let person = self.person.clone();
         tokio::select! {
             biased;
-            ended = Conversation::new(stage, &mut self.mind, task, self.limits).take_turn() => ended,
-            failed = running.attend_questions() => match failed? {},
+            ended = self.conversation(running, &skills)?.take_turn() => ended,
+            failed = running.attend_questions(&person) => match failed? {},
             never = saving => never,
         }
+    }
+
+    fn conversation<'s>(
+        &'s mut self,
+        running: &'s Running<'s>,
+        skills: &'s Skills,
+    ) -> Result<Conversation<'s>> {
+        let task = self.brief(running, skills)?;
+        let (person, settings, grants) = (&self.person, &self.config.agent, &self.flags.grants);
+        Ok(Conversation::new(
+            Stage { running, person, skills, settings, grants },
+            &mut self.mind,
+            task,
+            self.limits,
+        ))
     }
 
     fn as_answer(&self, text: &str) -> Option<Vec<Event>> {

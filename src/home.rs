@@ -1,5 +1,6 @@
 //! Where steading keeps its own files.
 
+use std::cell::OnceCell;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
@@ -45,6 +46,14 @@ impl Home {
 
     pub fn config(&self) -> Result<Config> {
         Config::load(&self.config_file()).map_err(bad_usage)
+    }
+
+    /// Opens it unless `slot` holds it already.
+    pub fn store_in<'a>(&self, slot: &'a OnceCell<Store>) -> Result<&'a Store> {
+        match slot.get() {
+            Some(store) => Ok(store),
+            None => self.store().map(|store| slot.get_or_init(|| store)),
+        }
     }
 
     pub fn store(&self) -> Result<Store> {

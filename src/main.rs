@@ -1,6 +1,7 @@
 //! The `steading` executable: the command line on the host, and the guest inside a sandbox.
 
 mod asking;
+mod chat;
 mod cli;
 mod commands;
 mod config;
@@ -64,9 +65,8 @@ fn finish(result: anyhow::Result<u8>, failed: u8, bad_usage: u8) -> ExitCode {
         Ok(status) => status,
         Err(error) if error.is::<screen::ReaderGone>() => status::DONE,
         Err(error) => {
-            let (error, status) =
-                error.downcast().map_or_else(|error| (error, failed), |BadUsage(error)| (error, bad_usage));
-            screen::report(&error);
+            let status = if error.is::<BadUsage>() { bad_usage } else { failed };
+            screen::report(&ending::unmarked(error));
             status
         }
     })

@@ -1,16 +1,22 @@
 //! The person whom a turn can ask, and who can steer it.
 
-use std::cell::RefCell;
+mod desk;
+
+use std::rc::Rc;
 
 use anyhow::Result;
 
+pub use self::desk::{Desk, Input, echo};
 use crate::screen::BOLD;
 use crate::session::Session;
 use crate::terminal;
 
-#[derive(Default)]
-pub struct Person {
-    steering: RefCell<Vec<String>>,
+#[derive(Clone, Default)]
+pub enum Person {
+    /// There if the input is a terminal, and only listened to after a question.
+    #[default]
+    Watching,
+    Chatting(Rc<Desk>),
 }
 
 impl Person {
@@ -20,11 +26,14 @@ impl Person {
 
     /// What was typed while the agent worked.
     pub fn take_steering(&self) -> Vec<String> {
-        self.steering.take()
+        if let Self::Chatting(desk) = self { desk.take_steering() } else { Vec::new() }
     }
 
     /// To the question that has just been shown. `None` with nobody there.
     pub async fn answer(&self, session: &Session<'_>) -> Result<Option<String>> {
+        if let Self::Chatting(desk) = self {
+            return Ok(desk.reply("The agent waits for your answer.", |_| true).await);
+        }
         while self.is_there() {
             session.screen().fresh_line().put(BOLD, "> ").show()?;
             match terminal::Keyboard::new()?.line().await {

@@ -1,8 +1,13 @@
 //! What the user sees. Results go to standard output and progress to standard error, and no text
 //! reaches either without passing [`text::visible`].
 
+pub mod footer;
 mod live;
+mod markdown;
 pub mod outlet;
+pub mod panel;
+pub mod patch;
+pub mod row;
 pub mod table;
 pub mod text;
 pub mod transcript;
@@ -16,6 +21,7 @@ use diagnostic::Report;
 use serde::Serialize;
 
 pub use self::live::Live;
+use self::row::Row;
 
 pub const PLAIN: Style = Style::new();
 pub const BOLD: Style = Style::new().bold();
@@ -64,6 +70,17 @@ impl Page {
         self
     }
 
+    pub fn rows(&mut self, rows: &[Row]) -> &mut Self {
+        for row in rows {
+            row.spans().iter().fold(&mut *self, |page, (style, text)| page.put(*style, text)).text.push('\n');
+        }
+        self
+    }
+
+    pub fn markdown(&mut self, text: &str) -> &mut Self {
+        self.rows(&markdown::render(text, columns() - 1))
+    }
+
     /// Further lines of `text` are indented, so that none can pose as a message of its own.
     pub fn labelled(&mut self, style: Style, label: &str, text: &str) -> &mut Self {
         let indent = format!("\n{}", " ".repeat(label.chars().count() + 1));
@@ -97,7 +114,7 @@ impl Page {
         if self.is_result {
             return write_result(text.as_bytes());
         }
-        let _ = io::stderr().write_all(text.as_bytes());
+        let _ = footer::above(|| io::stderr().write_all(text.as_bytes()));
         Ok(())
     }
 }
@@ -105,7 +122,7 @@ impl Page {
 /// Bytes as they are, for a file or another program.
 pub fn write_result(bytes: &[u8]) -> Result<()> {
     let mut output = io::stdout().lock();
-    match output.write_all(bytes).and_then(|()| output.flush()) {
+    match footer::above(|| output.write_all(bytes).and_then(|()| output.flush())) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(ReaderGone.into()),
         written => Ok(written?),
     }
@@ -127,7 +144,17 @@ pub fn explain<'a>(page: &'a mut Page, error: &anyhow::Error) -> &'a mut Page {
     page
 }
 
-fn is_capable(output: impl IsTerminal) -> bool {
+/// A command as the person would type it here.
+pub fn typed(command: &str) -> String {
+    format!("`{}{command}`", if footer::exists() { "/" } else { "steading " })
+}
+
+/// Of the terminal that shows progress.
+pub fn columns() -> usize {
+    crate::terminal::size(io::stderr()).columns.into()
+}
+
+pub fn is_capable(output: impl IsTerminal) -> bool {
     output.is_terminal() && std::env::var_os("TERM").is_none_or(|name| name != "dumb")
 }
 

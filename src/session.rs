@@ -6,7 +6,7 @@ mod lookup;
 mod recovery;
 mod running;
 
-use std::cell::{RefCell, RefMut};
+use std::cell::{Cell, RefCell, RefMut};
 use std::fs::{File, TryLockError};
 use std::io::ErrorKind;
 use std::path::PathBuf;
@@ -37,6 +37,8 @@ pub struct Session<'a> {
     screen: RefCell<Live>,
     /// It has had a sandbox before.
     is_resumed: bool,
+    /// The ignored files that its last sandbox made, until the model has been told that they are gone.
+    pub lost: Cell<Vec<String>>,
     /// The kernel frees it when the process dies, so it cannot go stale.
     _lock: File,
 }
@@ -72,6 +74,7 @@ impl<'a> Session<'a> {
             storage: Storage::new(home.session_folder(&id)),
             screen: screen.into(),
             is_resumed: false,
+            lost: Cell::default(),
             _lock: lock,
         })
     }
@@ -92,6 +95,7 @@ impl<'a> Session<'a> {
             storage: Storage::new(folder),
             screen: Live::new(false, true).into(),
             is_resumed: false,
+            lost: Cell::default(),
             _lock: lock,
         })
     }
@@ -107,6 +111,11 @@ impl<'a> Session<'a> {
         // The project itself is the starting point again.
         if matches!(self.summary.work, Work::Applied | Work::Discarded) {
             self.storage.remove_changes()?;
+        }
+        if let Some((_, Event::Checkpoint { left_out, .. })) =
+            self.store.latest(&self.summary, &["checkpoint"])?
+        {
+            self.lost.set(left_out);
         }
         (*self.screen.get_mut(), self.is_resumed) = (screen, true);
         Ok(self)

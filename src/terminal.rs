@@ -112,6 +112,16 @@ impl RawMode {
         Restore::after(Termios::make_raw).map(Self)
     }
 
+    /// The same for our own use of the keys. A line's end still moves the cursor to the margin.
+    pub fn for_keys() -> io::Result<Self> {
+        let change = |modes: &mut Termios| {
+            let output = modes.output_modes;
+            modes.make_raw();
+            modes.output_modes = output;
+        };
+        Restore::after(change).map(Self)
+    }
+
     /// The usual modes, until the result is dropped.
     pub fn pause(&self) -> Option<Restore> {
         Restore::after(|modes| *modes = self.0.0.clone()).ok()

@@ -10,12 +10,13 @@ use serde_json::json;
 use testkit::{Answer, Server};
 
 use crate::memory;
-use crate::scene::{STEADING, Scene};
+use crate::scene::{STEADING, Scene, time};
 use crate::table::{self, median, milliseconds};
 
 const RUNS: usize = 5;
 /// A step's time is the median of this many, up to the step that is named.
 const WINDOW: usize = 20;
+const LONG: usize = 5000;
 const TASK: &str = "Run the checks.";
 
 #[derive(Clone, Copy, Debug)]
@@ -24,6 +25,13 @@ pub enum Agent {
     Codex,
     Pi,
     ClaudeBare,
+}
+
+#[derive(PartialEq)]
+enum Manner {
+    Timed,
+    Watched,
+    Resumed,
 }
 
 pub struct Run {
@@ -84,26 +92,74 @@ pub fn compare(scene: &Scene) -> Result<()> {
     Ok(())
 }
 
+/// It takes many minutes, because a peer's steps slow down.
+pub fn compare_long(scene: &Scene) -> Result<()> {
+    table::heading("Long work");
+    let peak =
+        |steps| Ok::<_, anyhow::Error>(Agent::Steading.run(scene, &scene.small, steps, true)?.peak_memory);
+    table::compare("Peak memory in 5,000 steps, MiB", peak(LONG)?, "Its own in 500", peak(500)?, 1.2);
+
+    let resumed = |agent: Agent| {
+        agent.run(scene, &scene.small, LONG, false)?;
+        let times =
+            (0..RUNS).map(|_| Ok(agent.attend(scene, &scene.small, 0, Manner::Resumed)?.first_request));
+        times.collect::<Result<_>>().map(median)
+    };
+    let ours = resumed(Agent::Steading)?;
+    for (name, peer) in [("pi", Agent::Pi), ("Claude Code --bare", Agent::ClaudeBare)] {
+        table::compare("Resume after 5,000 steps, to the first request, ms", ours, name, resumed(peer)?, 0.1);
+    }
+    Ok(())
+}
+
+pub fn time_subagents(scene: &Scene) -> Result<()> {
+    table::heading("Subagents");
+    let server =
+        Server::answering(|request| match request.json()["messages"].as_array().map(Vec::as_slice) {
+            Some([_, task]) if task["content"] == TASK => {
+                testkit::calls(&vec![("subagent", json!({ "task": "Wait." })); 8])
+            }
+            Some([_, _]) => {
+                std::thread::sleep(std::time::Duration::from_secs(1));
+                testkit::say("Waited.")
+            }
+            _ => testkit::say("Done."),
+        })?;
+    let runs =
+        (0..RUNS).map(|_| time(&mut Agent::Steading.command(scene, &scene.small, &server.url, false)?));
+    let whole = median(runs.collect::<Result<_>>()?);
+    table::compare("A whole run with eight that each wait a second, ms", whole, "One wait", 1000.0, 2.0);
+    Ok(())
+}
+
 impl Agent {
     /// Sampling memory costs time, so a run that does it is not used for times.
     pub fn run(self, scene: &Scene, folder: &Path, steps: usize, watch_memory: bool) -> Result<Run> {
+        self.attend(scene, folder, steps, if watch_memory { Manner::Watched } else { Manner::Timed })
+    }
+
+    fn attend(self, scene: &Scene, folder: &Path, steps: usize, manner: Manner) -> Result<Run> {
         let arrivals = Arc::new(Mutex::new(Vec::new()));
         let seen = arrivals.clone();
         let server = Server::answering(move |request| {
             if request.body.is_empty() {
                 return testkit::refuse(404, "only completions are served");
             }
+            // A request for a summary is no step.
+            if memchr::memmem::find(&request.body, b"\"tools\"").is_none() {
+                return testkit::say("The checks have been run many times.");
+            }
             let mut seen = seen.lock().unwrap_or_else(PoisonError::into_inner);
             seen.push((request.arrived, request.body.len()));
             if seen.len() > steps { testkit::say("Done.") } else { self.step(seen.len()) }
         })?;
-        let mut command = self.command(scene, folder, &server.url)?;
+        let mut command = self.command(scene, folder, &server.url, manner == Manner::Resumed)?;
         command.stderr(Stdio::from(std::fs::File::create(scene.path("errors"))?));
         let began = Instant::now();
         let mut child = command
             .spawn()
             .with_context(|| format!("could not run {self:?}; scripts/bench installs the peers"))?;
-        let peak_memory = if watch_memory { memory::peak_until_exit(&mut child)? } else { 0.0 };
+        let peak_memory = if manner == Manner::Watched { memory::peak_until_exit(&mut child)? } else { 0.0 };
         let status = child.wait()?;
         let arrivals = arrivals.lock().unwrap_or_else(PoisonError::into_inner);
         let errors = fs_err::read_to_string(scene.path("errors"))?;
@@ -114,7 +170,7 @@ impl Agent {
         );
         let marker = folder.join("ran");
         ensure!(
-            matches!(self, Self::Steading) || std::fs::remove_file(marker).is_ok(),
+            matches!(self, Self::Steading) || steps == 0 || std::fs::remove_file(marker).is_ok(),
             "{self:?} ran no command: {errors}"
         );
         let steps = arrivals.windows(2).map(|pair| milliseconds(pair[1].0 - pair[0].0)).collect();
@@ -138,7 +194,7 @@ impl Agent {
         testkit::calls(&[(tool, json!({ argument: command }))])
     }
 
-    fn command(self, scene: &Scene, folder: &Path, url: &str) -> Result<Command> {
+    fn command(self, scene: &Scene, folder: &Path, url: &str, resumes: bool) -> Result<Command> {
         let (program, arguments): (_, &[&str]) = match self {
             Self::Steading => {
                 // A listed model's name, so that the table of prices is loaded as it would be.
@@ -147,7 +203,7 @@ impl Agent {
                     "steading/config.toml",
                     &format!("model = 'bench/gpt-5'\n[providers.bench]\n{provider}\n"),
                 )?;
-                (STEADING, &["run"])
+                (STEADING, &[if resumes { "resume" } else { "run" }, "--max-steps", "9999"])
             }
             Self::Codex => {
                 let provider = format!("name = 'bench'\nbase_url = '{url}/v1'\nwire_api = 'responses'");
@@ -172,7 +228,7 @@ impl Agent {
             }
         };
         let mut command = scene.command(program, folder);
-        command.args(arguments).arg(TASK);
+        command.args((resumes && program != STEADING).then_some("--continue")).args(arguments).arg(TASK);
         if matches!(self, Self::ClaudeBare) {
             command.envs([
                 ("ANTHROPIC_BASE_URL", url),

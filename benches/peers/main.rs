@@ -17,6 +17,8 @@ type Section = fn(&Scene) -> Result<()>;
 
 const SECTIONS: &[(&str, Section)] = &[
     ("agents", agents::compare),
+    ("subagents", agents::time_subagents),
+    ("long", agents::compare_long),
     ("exec", commands::compare_exec),
     ("large", commands::large_repository),
     ("proxy", proxy::compare),

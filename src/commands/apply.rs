@@ -12,7 +12,7 @@ use super::diff::{describe, verb};
 use crate::cli::Apply;
 use crate::home::Home;
 use crate::screen::transcript::changed;
-use crate::screen::{CYAN, DIM, GREEN, PLAIN, Page};
+use crate::screen::{CYAN, DIM, GREEN, PLAIN, Page, typed};
 use crate::session::{Lookup, Session, is_running};
 use crate::signals::{STOPPING, Signals};
 
@@ -37,7 +37,7 @@ pub async fn run(home: &Home, flags: Apply, json: bool) -> Result<()> {
     list(&id, &applied, json)?;
     let summary = changed(applied.changes.len(), applied.commits.len(), true);
     Page::progress()
-        .line(DIM, &format!("Applied session {id}: {summary}. `steading apply --undo` takes it back."))
+        .line(DIM, &format!("Applied session {id}: {summary}. {} takes it back.", typed("apply --undo")))
         .show()
 }
 

@@ -16,6 +16,7 @@ use crate::asking::Sharing;
 use crate::cli::Exec;
 use crate::ending::{Ending, status};
 use crate::home::Home;
+use crate::person::Person;
 use crate::provisions::Provisions;
 use crate::screen::Live;
 use crate::screen::outlet::{Kind, Outlet};
@@ -51,7 +52,7 @@ pub async fn run(home: &Home, flags: Exec, json: bool) -> Result<u8> {
         let (sharing, sandbox) = (running.asker.get_mut().sharing.clone(), &running.sandbox);
         let ending = tokio::select! {
             biased;
-            failed = running.attend_questions() => failed.map(|never| match never {}),
+            failed = running.attend_questions(&Person::Watching) => failed.map(|never| match never {}),
             ending = attend(sandbox, flags.command, &mut signals, &sharing, json) => ending,
         };
         sharing.raw.take();

@@ -7,31 +7,33 @@ use store::audit::{Decision, Kind};
 use store::{Event, Work};
 use workspace::Project;
 
-use crate::cli::{Fork, Rewind};
+use crate::cli::{Fork, Rewind, Turns};
 use crate::conversation::history;
 use crate::ending::{Ending, bad_usage};
 use crate::home::Home;
 use crate::screen::text::{counted, fitted};
-use crate::screen::{Live, PLAIN, Page};
+use crate::screen::{Live, PLAIN, Page, typed};
 use crate::session::{Lookup, Session};
 
 const WRITES_LISTED: usize = 50;
 
-pub async fn run(home: &Home, flags: Rewind, json: bool) -> Result<()> {
+/// Returns the session's id.
+pub async fn run(home: &Home, flags: Rewind, json: bool) -> Result<String> {
     let store = home.store()?;
     let id = Lookup { home, store: &store }.conversation(flags.session.as_deref())?.id;
     let mut session = Session::claim(home, &store, &id)?;
     session.settle().await?;
     *session.screen() = Live::new(json, true);
-    let said = match flags {
-        Rewind { summary: true, .. } => undo_summary(&session)?,
-        Rewind { undo: true, .. } => undo(&mut session)?,
-        Rewind { turns, .. } => rewind(&mut session, turns.map_or(1, |turns| turns.get() as usize))?,
+    let said = match flags.turns {
+        Turns { summary: true, .. } => undo_summary(&session)?,
+        Turns { undo: true, .. } => undo(&mut session)?,
+        Turns { count, .. } => rewind(&mut session, count.map_or(1, |count| count.get() as usize))?,
     };
-    Page::progress().line(PLAIN, &said).show()
+    Page::progress().line(PLAIN, &said).show().map(|()| id)
 }
 
-pub async fn fork(home: &Home, flags: Fork, json: bool) -> Result<()> {
+/// Returns the fork's id.
+pub async fn fork(home: &Home, flags: Fork, json: bool) -> Result<String> {
     let store = home.store()?;
     let id = Lookup { home, store: &store }.conversation(flags.session.as_deref())?.id;
     let mut source = Session::claim(home, &store, &id)?;
@@ -54,12 +56,13 @@ pub async fn fork(home: &Home, flags: Fork, json: bool) -> Result<()> {
     if json { page.json(&json!({ "session": fork.id(), "from": id }))? } else { page.line(PLAIN, fork.id()) }
         .show()?;
     Page::progress()
-        .line(PLAIN, &format!("Forked session {id}. `steading resume MESSAGE` now goes on in the fork."))
-        .show()
+        .line(PLAIN, &format!("Forked session {id}. The next message goes to the fork."))
+        .show()?;
+    Ok(fork.id().to_owned())
 }
 
 /// Returns what to tell the person.
-pub fn rewind(session: &mut Session<'_>, turns: usize) -> Result<String> {
+fn rewind(session: &mut Session<'_>, turns: usize) -> Result<String> {
     let mut openings = Vec::new();
     session.store.read_lineage(&session.summary, &["message"], |sequence, event| {
         if let Event::Message { text, steers: false } = event {
@@ -100,13 +103,14 @@ pub fn rewind(session: &mut Session<'_>, turns: usize) -> Result<String> {
         ))?;
     }
     Ok(format!(
-        "Went back {}, to before \"{}\". `rewind --undo` takes that back.",
+        "Went back {}, to before \"{}\". {} takes that back.",
         counted(turns, "turn"),
-        fitted(text, 40)
+        fitted(text, 40),
+        typed("rewind --undo")
     ))
 }
 
-pub fn undo(session: &mut Session<'_>) -> Result<String> {
+fn undo(session: &mut Session<'_>) -> Result<String> {
     // Once the conversation has gone on, this would drop that in turn.
     match session.store.latest(&session.summary, &["rewound", "message"])? {
         Some((sequence, Event::Rewound { .. })) => {
@@ -116,7 +120,7 @@ pub fn undo(session: &mut Session<'_>) -> Result<String> {
     }
 }
 
-pub fn undo_summary(session: &Session<'_>) -> Result<String> {
+fn undo_summary(session: &Session<'_>) -> Result<String> {
     let compaction = history::transcript(session.store, &session.summary)?
         .1
         .context("the conversation has not been compacted")?;

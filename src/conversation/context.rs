@@ -23,15 +23,15 @@ impl Conversation<'_> {
             && self.mind.transcript.old_bytes(self.bytes(KEPT)) > self.bytes(WORTH_SUMMARISING)
     }
 
-    /// `is_forced` keeps only the latest step, and always summarises.
-    pub async fn compact(&mut self, is_forced: bool) -> Result<()> {
+    /// `is_forced` keeps only the latest step, and always summarises. Returns whether anything was old enough.
+    pub async fn compact(&mut self, is_forced: bool) -> Result<bool> {
         self.mind.transcript.close_open_calls();
         let (tokens_before, kept) =
             (self.mind.transcript.tokens(), if is_forced { 0 } else { self.bytes(KEPT) });
         // Made first, so that it still has the outputs.
         let mut request = self.mind.transcript.summary_request(kept, self.bytes(PRUNED_ENOUGH));
         if self.mind.transcript.old_bytes(kept) == 0 {
-            return Ok(());
+            return Ok(false);
         }
         let mut pruned = self.mind.transcript.clone();
         pruned.prune(kept);
@@ -62,7 +62,7 @@ impl Conversation<'_> {
         self.mind.transcript = pruned;
         let (tokens_after, transcript) =
             (self.mind.transcript.tokens(), serde_json::to_value(&self.mind.transcript)?);
-        self.log(Event::Compacted { tokens_before, tokens_after, summary, transcript }).map(drop)
+        self.log(Event::Compacted { tokens_before, tokens_after, summary, transcript }).map(|_| true)
     }
 
     fn share(&self, percent: u64) -> u64 {

@@ -5,10 +5,10 @@ use std::io::{self, IsTerminal};
 use broker::model::Progress;
 use store::{Event, Outcome, Record};
 
+use super::panel::Panel;
 use super::text::fitted;
 use super::transcript::Transcript;
-use super::{DIM, PLAIN, Page, is_capable};
-use crate::terminal;
+use super::{DIM, PLAIN, Page, columns, footer, is_capable};
 
 /// For a pipe or a file, which has no width of its own.
 const PIPE_COLUMNS: usize = 400;
@@ -22,7 +22,7 @@ pub struct Live {
     transcript: Transcript,
     line: Line,
     /// How much of the model's window is in use, in percent.
-    context: Option<u64>,
+    context: u64,
     /// The text of the latest reply, where that was shown as it streamed.
     streamed: String,
 }
@@ -48,7 +48,7 @@ impl Live {
             is_quiet,
             transcript: Transcript::excerpted(PIPE_COLUMNS),
             line: Line::Nothing,
-            context: None,
+            context: 0,
             streamed: String::new(),
         }
     }
@@ -57,8 +57,9 @@ impl Live {
         self.json
     }
 
-    pub fn set_context(&mut self, tokens: u64, window: u64) {
-        self.context = Some(tokens.saturating_mul(100) / window.max(1));
+    pub fn set_context(&mut self, percent: u64) {
+        self.context = percent;
+        footer::set(|panel| panel.gauges.context_percent = percent);
     }
 
     /// A session goes on when its screen is gone: the log has everything.
@@ -86,16 +87,17 @@ impl Live {
             Event::ToolCall(_) | Event::Aside { .. } => Some("running"),
             _ => None,
         };
-        if let Some(doing) = doing.filter(|_| self.is_animated) {
+        let in_footer = footer::set(|panel| {
+            panel.doing = doing.unwrap_or(panel.doing);
+            panel.follow(event);
+        });
+        if let Some(doing) = doing.filter(|_| self.is_animated && in_footer.is_none()) {
             let totals = if self.transcript.steps > 0 {
-                format!(" · {} · {}% of the context", self.transcript.totals(), self.context.unwrap_or(0))
+                format!(" · {} · {}% of the context", self.transcript.totals(), self.context)
             } else {
                 String::new()
             };
-            page.put(
-                DIM,
-                &fitted(&format!("{doing}{totals}"), usize::from(terminal::size(io::stderr()).columns) - 1),
-            );
+            page.put(DIM, &fitted(&format!("{doing}{totals}"), columns() - 1));
             self.line = Line::Status;
         }
         let _ = page.show();
@@ -107,6 +109,9 @@ impl Live {
             Progress::Thinking(text) if self.is_animated => (text, true),
             _ => return,
         };
+        if footer::set(|panel| panel.stream(text, is_thinking)).is_some() {
+            return footer::redraw_if_due();
+        }
         let (mut page, text) = match &self.line {
             Line::Streamed { is_thinking: was, held } if *was == is_thinking => {
                 (Page::progress(), format!("{held}{text}"))
@@ -128,20 +133,24 @@ impl Live {
                 && !self.streamed.trim().is_empty();
         if !was_shown && !text.trim().is_empty() {
             let _ = self.fresh_line().show();
-            let _ = Page::result().line(PLAIN, &text.trim().replace("\r\n", "\n")).show();
+            let _ = match footer::exists() {
+                true => Page::result().markdown(text).show(),
+                false => Page::result().line(PLAIN, &text.trim().replace("\r\n", "\n")).show(),
+            };
         }
     }
 
     /// A page for standard error that starts on an empty line.
     pub fn fresh_line(&mut self) -> Page {
         let mut page = Page::progress();
+        footer::set(Panel::end_reply);
         match std::mem::replace(&mut self.line, Line::Nothing) {
             Line::Nothing => &mut page,
             Line::Status => page.erase_line(),
             Line::Streamed { .. } => page.line(PLAIN, ""),
         };
         if self.is_animated {
-            self.transcript.columns = Some(terminal::size(io::stderr()).columns.into());
+            self.transcript.columns = Some(columns());
         }
         page
     }
@@ -149,6 +158,9 @@ impl Live {
     fn is_shown(&self, event: &Event) -> bool {
         match event {
             Event::Notice { .. } | Event::Question { .. } => true,
+            // A chat outlasts its sandboxes, and its gauges tell the rest.
+            Event::Resumed { .. } | Event::Ended { .. } if footer::exists() => false,
+            Event::Checkpoint { outputs, .. } if footer::exists() => !outputs.is_empty(),
             Event::Checkpoint { has_work, outputs, .. } => {
                 *has_work || !outputs.is_empty() || self.transcript.steps > 0
             }

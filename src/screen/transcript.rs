@@ -5,9 +5,10 @@ use store::Event;
 use wire::conversation::{Call, Content, ToolResult};
 
 use super::text::{counted, dollars, fitted, uncoloured};
-use super::{BOLD, CYAN, DIM, GREEN, PLAIN, Page, RED, YELLOW};
+use super::{BOLD, CYAN, DIM, GREEN, PLAIN, Page, RED, YELLOW, footer, patch};
 
 const EXCERPT_LINES: usize = 8;
+const CHANGE_LINES: usize = 20;
 
 #[derive(Default)]
 pub struct Transcript {
@@ -78,6 +79,9 @@ impl Transcript {
                 page.line(YELLOW, &format!("went back {}", counted(*turns, "turn")))
             }
             Event::Nudge { text } => page.labelled(DIM, "nudge:", text),
+            Event::Plan { text } if footer::exists() => {
+                page.line(CYAN.bold(), "plan:").markdown(text).line(PLAIN, "")
+            }
             Event::Plan { text } => page.labelled(CYAN.bold(), "plan:", text),
             Event::PlanAccepted => page.line(GREEN, "the plan is accepted"),
             Event::Pinned { .. } => page,
@@ -118,7 +122,7 @@ impl Transcript {
             Event::Permission { request, meaning } => {
                 page.labelled(YELLOW.bold(), "asked:", &format!("{request} ({meaning})"))
             }
-            Event::Checkpoint { files, commits, has_work, outputs } => {
+            Event::Checkpoint { files, commits, has_work, outputs, .. } => {
                 for output in outputs {
                     page.labelled(GREEN.bold(), "output:", output);
                 }
@@ -164,19 +168,37 @@ impl Transcript {
                 page.labelled(
                     CYAN.bold(),
                     &format!("subagent {}", self.helper(&call.id)),
-                    &self.excerpt(task).join("\n"),
+                    &self.excerpt(task, EXCERPT_LINES).join("\n"),
                 )
             }
-            ("shell", Some(command), _) => page.labelled(CYAN.bold(), "$", &self.excerpt(command).join("\n")),
+            ("shell", Some(command), _) => {
+                page.labelled(CYAN.bold(), "$", &self.excerpt(command, EXCERPT_LINES).join("\n"))
+            }
             (
                 name @ ("read" | "write" | "edit" | "web_fetch" | "web_search" | "open" | "close" | "skill"),
                 _,
                 Some(path),
-            ) => page.labelled(CYAN.bold(), name, path),
-            (name, ..) => {
-                page.labelled(CYAN.bold(), &fitted(name, 40), &self.excerpt(&call.arguments).join("\n"))
-            }
+            ) => self.change(&arguments, page.labelled(CYAN.bold(), name, path)),
+            (name, ..) => page.labelled(
+                CYAN.bold(),
+                &fitted(name, 40),
+                &self.excerpt(&call.arguments, EXCERPT_LINES).join("\n"),
+            ),
         }
+    }
+
+    /// What a call of `write` or `edit` puts in a file.
+    fn change<'a>(&self, arguments: &Value, page: &'a mut Page) -> &'a mut Page {
+        let text = |names: &[&str]| {
+            let mut fields = arguments.as_object().into_iter().flatten();
+            let found = fields.find(|(key, _)| names.iter().any(|name| key.starts_with(name)));
+            found.and_then(|(_, value)| value.as_str()).unwrap_or_default()
+        };
+        let hunk = patch::of_replacement(text(&["old"]), text(&["new", "content"]));
+        let shown = self.excerpt(&hunk, CHANGE_LINES).join("\n");
+        patch::coloured(&shown).fold(page, |page, (style, line)| {
+            page.put(PLAIN, "  ").line(if line.starts_with(['+', '-']) { style } else { DIM }, line)
+        })
     }
 
     fn result<'a>(&self, result: &ToolResult, page: &'a mut Page) -> &'a mut Page {
@@ -185,20 +207,26 @@ impl Transcript {
         }
         let text = uncoloured(&result.text);
         let text = text.strip_suffix("[exit code 0]").filter(|rest| !rest.is_empty()).unwrap_or(&text);
-        self.excerpt(text)
+        self.excerpt(text, EXCERPT_LINES)
             .iter()
             .fold(page, |page, line| page.put(DIM, "  │ ").line(if result.failed { RED } else { DIM }, line))
     }
 
     /// The start says what began, and the end how it went.
-    fn excerpt(&self, text: &str) -> Vec<String> {
+    fn excerpt(&self, text: &str, most: usize) -> Vec<String> {
         let mut lines: Vec<String> = text.trim_end().lines().map(str::to_owned).collect();
         let Some(columns) = self.columns else { return lines };
-        if lines.len() > EXCERPT_LINES + 1 {
-            let hidden = 2..lines.len() - (EXCERPT_LINES - 2);
-            lines.splice(hidden.clone(), [format!("… {} more lines", hidden.len())]);
+        let room = columns.saturating_sub(5).max(20);
+        let is_folded = lines.len() > most + 1;
+        if is_folded || lines.iter().any(|line| line.len() > room) {
+            footer::set(|panel| panel.folded = Some(text.to_owned()));
         }
-        lines.iter().map(|line| fitted(line, columns.saturating_sub(5).max(20))).collect()
+        if is_folded {
+            let (hidden, key) =
+                (most / 4..lines.len() - (most - most / 4), if footer::exists() { " (Ctrl-O)" } else { "" });
+            lines.splice(hidden.clone(), [format!("… {} more lines{key}", hidden.len())]);
+        }
+        lines.iter().map(|line| fitted(line, room)).collect()
     }
 }
 

@@ -50,20 +50,22 @@ impl Lookup<'_> {
         if sessions.is_empty() { Err(none()) } else { Ok(sessions) }
     }
 
-    /// The named session, or else the latest here that had an agent.
-    pub fn conversation(&self, name: Option<&str>) -> Result<Session> {
+    /// Those of [`Self::here`] that had an agent.
+    pub fn conversations(&self) -> Result<impl Iterator<Item = Session>> {
         let is_command = |session: &Session| {
             matches!(
                 self.store.latest(session, &["started", "resumed"]),
                 Ok(None | Some((_, Event::Started { model: None, .. })))
             )
         };
+        Ok(self.here()?.into_iter().filter(move |session| !is_command(session)))
+    }
+
+    /// The named session, or else the latest conversation here.
+    pub fn conversation(&self, name: Option<&str>) -> Result<Session> {
         let none =
             || problem("no conversation was started from this folder", "`steading run TASK` starts one");
-        name.map_or_else(
-            || self.here()?.into_iter().find(|session| !is_command(session)).ok_or_else(none),
-            |name| self.named(name),
-        )
+        name.map_or_else(|| self.conversations()?.next().ok_or_else(none), |name| self.named(name))
     }
 
     pub fn named_or_latest(&self, name: Option<&str>) -> Result<Session> {

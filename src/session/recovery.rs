@@ -14,6 +14,7 @@ use crate::screen::text::some_of;
 /// Ignored things that every build or test run leaves behind. Nobody needs to hear that they are gone.
 const ROUTINE: &[&str] =
     &["__pycache__/", "_cache/", ".cache/", "node_modules/", "target/", ".pyc", ".o", ".coverage"];
+const RECORDED_LEFT_OUT: usize = 12;
 
 impl Session<'_> {
     /// Without a manifest, nothing has run.
@@ -147,8 +148,7 @@ impl Session<'_> {
             self.warn(format!("the files are kept, but any commits are not: {reason}"))?;
         }
 
-        let (files, commits) =
-            (checkpoint.changes.len(), checkpoint.commits.iter().map(|commits| commits.subjects.len()).sum());
+        let (files, commits) = (checkpoint.changes.len(), checkpoint.commit_count());
         let outputs =
             checkpoint.outputs.iter().map(|path| self.storage.output().join(path).display().to_string());
         self.record(Event::Checkpoint {
@@ -156,6 +156,13 @@ impl Session<'_> {
             commits,
             has_work: checkpoint.has_work(),
             outputs: outputs.collect(),
+            left_out: checkpoint
+                .left_out
+                .iter()
+                .filter(|_| !in_place)
+                .take(RECORDED_LEFT_OUT)
+                .cloned()
+                .collect(),
         })?;
         if in_place && checkpoint.has_work() {
             crate::commands::apply::land(self, &checkpoint)?;

@@ -18,6 +18,7 @@ use super::{Blueprint, Purpose, Session};
 use crate::asking::Asker;
 use crate::ending::Ending;
 use crate::network::Wiring;
+use crate::person::Person;
 use crate::provisions::Equipment;
 use crate::screen::text::some_of;
 use crate::screen::{self, DIM};
@@ -40,7 +41,7 @@ pub struct Running<'a> {
     filling: Mutex<Option<JoinHandle<Result<Filled>>>>,
     manifest: OnceCell<Manifest>,
     /// Whatever the guest says it has changed does not count.
-    is_read_only: bool,
+    pub is_read_only: bool,
     applies_at_end: bool,
 }
 
@@ -140,13 +141,18 @@ impl<'a> Running<'a> {
     }
 
     /// Puts the gate's questions to the person, for as long as it is polled.
-    pub async fn attend_questions(&self) -> Result<Infallible> {
-        self.asker.lock().await.attend(&self.session).await
+    pub async fn attend_questions(&self, person: &Person) -> Result<Infallible> {
+        self.asker.lock().await.attend(&self.session, person).await
+    }
+
+    /// In place, a checkpoint is an apply, which only a sandbox's end may be.
+    pub fn has_save_points(&self) -> bool {
+        self.manifest.get().is_none_or(|manifest| !manifest.in_place)
     }
 
     /// A checkpoint that stops nothing in the sandbox.
     pub async fn save_point(&self) -> Result<()> {
-        let Some(manifest) = self.manifest.get().filter(|manifest| !manifest.in_place && !self.is_read_only)
+        let Some(manifest) = self.manifest.get().filter(|_| self.has_save_points() && !self.is_read_only)
         else {
             return Ok(());
         };

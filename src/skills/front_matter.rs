@@ -36,18 +36,14 @@ pub(super) fn parse(text: &str, folder: &str, place: Place) -> Result<Skill> {
     ensure!(!description.is_empty(), "it has no `description`");
 
     let list = |key| {
-        field(field(&fields, "metadata"), key)
-            .as_str()
-            .unwrap_or_default()
-            .split([';', '\n'])
-            .map(str::trim)
-            .filter(|item| !item.is_empty())
+        items(field(field(&fields, "metadata"), key)).with_context(|| format!("its `{key}` is not text"))
     };
-    let allow = list("steading-allow")
+    let allow = list("steading-allow")?
+        .into_iter()
         .map(|rule| rule.parse().map_err(|error| anyhow!("the rule {rule:?} cannot be used: {error}")));
     let needs = Grants {
         allow: allow.collect::<Result<_>>()?,
-        secrets: list("steading-secrets").map(str::to_owned).collect(),
+        secrets: list("steading-secrets")?.into_iter().map(str::to_owned).collect(),
     };
     let (description, body) =
         (description.chars().take(DESCRIPTION_CHARACTERS).collect(), lines.collect::<Vec<_>>().join("\n"));
@@ -75,6 +71,18 @@ fn field<'a>(fields: &'a Yaml, name: &str) -> &'a Yaml {
         fields.iter().find(|(key, _)| key.as_str().is_some_and(|key| key.eq_ignore_ascii_case(name)))
     });
     found.map_or(&Yaml::BadValue, |(_, value)| value)
+}
+
+/// The format allows only text there, but people write lists too.
+fn items(value: &Yaml) -> Option<Vec<&str>> {
+    match value {
+        Yaml::String(text) => {
+            Some(text.split([';', '\n']).map(str::trim).filter(|item| !item.is_empty()).collect())
+        }
+        Yaml::Array(list) => list.iter().map(Yaml::as_str).collect(),
+        Yaml::BadValue | Yaml::Null => Some(Vec::new()),
+        _ => None,
+    }
 }
 
 /// YAML refuses a plain value that holds a colon, which many descriptions do. As a block it takes anything.

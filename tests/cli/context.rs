@@ -81,3 +81,17 @@ fn with_a_tiny_window_the_instructions_and_the_newest_result_survive() {
     rig.steading(&["run", "The task"]).printed("Done.\n");
     assert!(rig.events().iter().any(|event| event["type"] == "compacted"));
 }
+
+#[test]
+fn a_large_file_gives_its_outline_first() {
+    let mut rig = Rig::new();
+    let function = |n| format!("def f{n}():\n{}", "    pass\n".repeat(999));
+    write(&rig.project.join("large.py"), &(0..10).map(function).collect::<String>());
+    let reads = [json!({ "path": "large.py" }), json!({ "path": "large.py", "offset": 9001, "limit": 2 })];
+    let _server = rig.model("openai", "", vec![calls(&reads.map(|read| ("read", read))), say("Done.")]);
+    rig.steading(&["run", "task"]).succeeded();
+    let results = rig.results();
+    let outline = results.iter().find(|result| result.contains("outline")).unwrap();
+    assert!(outline.contains("9001") && outline.contains("def f9") && !outline.contains("pass"), "{outline}");
+    assert!(results.iter().any(|result| result.contains("def f9") && result.contains("pass")));
+}

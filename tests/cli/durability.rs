@@ -155,6 +155,35 @@ fn a_command_that_was_cut_off_is_not_run_again_and_its_files_are_there() {
     }
 }
 
+#[test]
+fn a_checkpoint_during_a_turn_outlasts_the_workspace() {
+    let mut rig = Rig::new();
+    let _server =
+        rig.model("openai", "[agent]\ncheckpoint_seconds = 1", vec![shell("echo early > a; sleep 600")]);
+    let mut child = rig.command(&["run", "task"]).spawn().unwrap();
+    wait_until("a checkpoint is taken", || {
+        !rig.sh("find ../data -name checkpoint.json 2> /dev/null || :").is_empty()
+    });
+    child.kill().and_then(|()| child.wait()).unwrap();
+    rig.sh("rm -r ../data/sessions/*/workspace");
+    assert_holds(&changed(&rig), &["+early"]);
+}
+
+#[test]
+fn a_session_goes_on_with_another_model_and_back_end_and_hears_what_is_gone() {
+    let mut rig = Rig::new();
+    let first = shell("echo one > a; mkdir node_modules; touch node_modules/left");
+    let server =
+        rig.model("openai", "", vec![first, say("One."), shell("cat a"), say("Two."), say("Three.")]);
+    rig.steading(&["run", "first"]).succeeded();
+    rig.steading(&["resume", "--model", "test/other", "--sandbox", "host", "second"]).said(&["no isolation"]);
+    rig.steading(&["resume", "third"]).printed("Three.\n").said(&["no isolation"]);
+    let requests = server.requests();
+    assert_eq!([1, 2, 4].map(|n| requests[n].json()["model"] == "other"), [false, true, true]);
+    assert_eq!(rig.results()[1], "one\n[exit code 0]");
+    assert_eq!(requests[4].text().matches("is gone: node_modules/").count(), 1);
+}
+
 /// Each call has one result, straight after it.
 fn assert_valid(request: &Value) {
     let mut open = HashSet::new();

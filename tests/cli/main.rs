@@ -8,6 +8,7 @@ mod agent;
 mod apply;
 mod asking;
 mod broker;
+mod chat;
 mod clients;
 mod commits;
 mod conformance;

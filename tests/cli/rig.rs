@@ -20,7 +20,7 @@ pub struct Rig {
     pub home: PathBuf,
     pub data: PathBuf,
     pub variables: Vec<(String, String)>,
-    /// Added to `run` and `exec`.
+    /// Added to `run`, `chat` and `exec`.
     pub flags: Vec<String>,
 }
 
@@ -158,7 +158,7 @@ impl Rig {
     pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = self.program(executable());
         command.arg(arguments[0]);
-        if matches!(arguments[0], "run" | "exec") {
+        if matches!(arguments[0], "run" | "exec" | "chat") {
             command.args(&self.flags);
         }
         command.args(&arguments[1..]);

@@ -54,6 +54,18 @@ fn a_skill_as_people_save_it_works_and_a_broken_one_is_named_and_spares_the_rest
 }
 
 #[test]
+fn what_a_skill_needs_may_be_text_or_a_list() {
+    let mut rig = Rig::new();
+    for (name, needs) in [("text", "a; b"), ("list", "[a, b]"), ("table", "{ a: b }")] {
+        let text = format!("---\ndescription: Posts\nmetadata:\n  steading-secrets: {needs}\n---\n");
+        write(&rig.data.join(format!("skills/{name}/SKILL.md")), &text);
+    }
+    let _server = rig.model("openai", "", vec![load("text"), load("list"), say("Done.")]);
+    rig.steading(&["run", "task"]).succeeded().said(&["`steading-secrets` is not text"]);
+    assert_eq!(rig.results().iter().filter(|result| result.contains("--secret a --secret b")).count(), 2);
+}
+
+#[test]
 fn a_skill_gets_what_it_needs_only_by_the_person_s_word() {
     let (mut rig, site) = (Rig::new(), testkit::Server::script(vec![say("")]).unwrap());
     let text = format!("---\ndescription: Posts\nmetadata:\n  steading-allow: POST {}/**\n---\n", site.url);

@@ -105,3 +105,14 @@ fn stopping_the_parent_stops_them() {
     Ran::after(child).exited(130);
     wait_until("their commands have ended", || sleeper(&seconds).is_none());
 }
+
+#[test]
+fn each_stops_at_its_share_of_the_budget_and_the_parent_keeps_one() {
+    let mut rig = Rig::new();
+    let _server = delegate(&mut rig, "", vec![json!({ "task": "endless" }); 2], |_, _| shell("true"));
+    // A reply costs $0.0045, so a third of what is left pays for 22 and starts one more.
+    rig.steading(&["run", "--max-cost", "0.31", "parent"]).printed("Done.\n");
+    assert_eq!(rig.results(), ["The subagent failed: it used up its share of the budget"; 2]);
+    let replies = rig.events().iter().filter(|event| event["event"]["type"] == "reply").count();
+    assert_eq!(replies, 2 * 23);
+}

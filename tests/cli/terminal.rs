@@ -57,6 +57,25 @@ impl Terminal {
         self
     }
 
+    /// The rows that a terminal would hold now, those that have scrolled away included.
+    pub fn rows(&self) -> Vec<String> {
+        let mut terminal = vt100::Parser::new(1000, 80, 0);
+        terminal.process(&self.screen.lock().unwrap());
+        terminal.screen().contents().lines().map(|row| row.trim_end().to_owned()).collect()
+    }
+
+    /// Waits until these are the last rows.
+    #[track_caller]
+    pub fn wait_for_end(&self, rows: &[&str]) -> &Self {
+        let wanted: Vec<_> = rows.iter().map(|&row| row.to_owned()).collect();
+        assert!(eventually(|| self.rows().ends_with(&wanted)), "{rows:#?} never came: {:#?}", self.rows());
+        self
+    }
+
+    pub fn signal(&self, signal: rustix::process::Signal) {
+        crate::rig::signal(&self.child, signal);
+    }
+
     pub fn press(&self, keys: &str) {
         (&self.controller).write_all(keys.as_bytes()).unwrap();
     }

@@ -113,6 +113,9 @@ pub enum Event {
         commits: usize,
         has_work: bool,
         outputs: Vec<String>,
+        /// Some of the ignored files that the sandbox made, which are not kept.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        left_out: Vec<String>,
     },
     Ended {
         outcome: Outcome,

@@ -50,6 +50,14 @@ impl Store {
         found.map(|(sequence, json)| Ok((sequence, serde_json::from_str(&json)?))).transpose()
     }
 
+    /// What the person has said, on any branch, newest first.
+    pub fn messages(&self, session: &Session, most: usize) -> Result<Vec<String>> {
+        let sql =
+            "SELECT event ->> 'text' FROM events WHERE session = ? AND event GLOB '{\"type\":\"message\"*'
+                   ORDER BY sequence DESC LIMIT ?";
+        self.rows(sql, [session.number, most as i64], |row| row.get(0))
+    }
+
     pub fn time_of(&self, session: &Session, sequence: i64) -> Result<jiff::Timestamp> {
         let times = self.rows(
             "SELECT time FROM events WHERE session = ? AND sequence = ?",

@@ -57,6 +57,10 @@ impl Checkpoint {
     pub fn has_work(&self) -> bool {
         !self.changes.is_empty() || !self.commits.is_empty()
     }
+
+    pub fn commit_count(&self) -> usize {
+        self.commits.iter().map(|commits| commits.subjects.len()).sum()
+    }
 }
 
 impl Storage {
