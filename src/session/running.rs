@@ -255,13 +255,13 @@ fn launch(
     distrust.map_or(Ok(()), |warning| session.warn(warning))?;
 
     let mut spec = session.home.bare_sandbox(equipment, &session.storage)?;
-    // A machine needs none of what follows until its guest answers.
-    let booting = backend.is_machine().then(|| spec.launch());
+    spec.overlays = true;
+    let prepared = spec.prepare();
     let broker = open_gate(session, wiring, &mut spec)?;
     let mut plan = Plan::new(planning, session.storage.clone())?;
-    (spec.directory, spec.overlays) = (plan.inside(&project.directory), true);
+    spec.directory = plan.inside(&project.directory);
     spec.mounts = [plan.mounts(), mounts.clone()].concat();
-    let launched = match booting.unwrap_or_else(|| spec.launch()) {
+    let launched = match prepared.launch(&spec) {
         Err(error) if error.is::<NoOverlays>() && spec.image.is_none() => {
             let cause = Report::of(&error).causes.join(": ");
             session.warn(format!(

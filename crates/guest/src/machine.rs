@@ -6,7 +6,7 @@ mod root;
 pub(crate) mod upkeep;
 
 use std::io::Write;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::path::Path;
 use std::time::UNIX_EPOCH;
 
@@ -36,7 +36,8 @@ pub(crate) fn main(transport: &str, rehearses: bool) -> Result<()> {
 
 fn run(transport: &str, rehearses: bool) -> Result<()> {
     root::enter()?;
-    wire::network::raise_loopback().context("could not bring up the loopback device")?;
+    wire::network::raise_loopback(std::net::UdpSocket::bind("0.0.0.0:0")?.as_fd())
+        .context("could not bring up the loopback device")?;
     rustix::system::sethostname(wire::network::HOST_NAME.as_bytes())?;
     rustix::process::setrlimit(Resource::Nofile, OPEN_FILES)?;
     // Commands are root here. Without this capability they can neither trace the guest nor borrow its link.

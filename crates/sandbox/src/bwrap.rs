@@ -15,6 +15,7 @@ use tokio::net::unix::pipe;
 
 use crate::assembly::Assembly;
 use crate::libraries::Kit;
+use crate::namespaces::Namespaces;
 use crate::overlay::{NoOverlays, Overlays};
 use crate::spawn::{CommandLine, Process};
 use crate::toolchains::Toolchains;
@@ -27,7 +28,6 @@ const GUEST_INSIDE: &str = "/run/steading/guest";
 pub(crate) const ISOLATION: &[&str] = &[
     "--unshare-user",
     "--unshare-pid",
-    "--unshare-net",
     "--unshare-ipc",
     "--unshare-uts",
     "--unshare-cgroup-try",
@@ -37,6 +37,7 @@ pub(crate) const ISOLATION: &[&str] = &[
     "--hostname",
     wire::network::HOST_NAME,
 ];
+pub(crate) const NEW_NETWORK: &str = "--unshare-net";
 pub(crate) const AS_ROOT: &[&str] = &["--uid", "0", "--gid", "0"];
 
 pub(crate) fn program(account: &Account) -> Result<PathBuf> {
@@ -52,23 +53,30 @@ pub(crate) fn guest_command(spec: &Spec) -> Vec<String> {
     }
 }
 
-/// Bubblewrap writes its child's id to `reporter`.
-pub(crate) fn launch(spec: &Spec, link: BorrowedFd<'_>, reporter: &PipeWriter) -> Result<Process> {
+/// Who makes the sandbox's network and its mounts.
+#[derive(Clone, Copy)]
+pub(crate) enum Maker<'a> {
+    Steading(&'a Namespaces),
+    /// It writes its child's id there.
+    Bubblewrap(&'a PipeWriter),
+}
+
+pub(crate) fn launch(spec: &Spec, link: BorrowedFd<'_>, maker: Maker<'_>) -> Result<Process> {
     let program = program(&spec.account)?;
     if spec.image.is_some() {
-        return start(spec, &program, &image_view(spec)?, None, link, reporter);
+        return start(spec, &program, &image_view(spec)?, None, link, maker);
     }
     let (view, home) = view(spec)?;
     // Each overlay costs a millisecond, so the caches in the home share one, of which only they are
     // bound. The kernel refuses that where something else is mounted in the home.
     let caches = view.mounts().filter(|mount| is_cache_in(&home, mount, spec));
     if caches.count() > 1 {
-        match start(spec, &program, &view, Some(&home), link, reporter) {
+        match start(spec, &program, &view, Some(&home), link, maker) {
             Err(error) if error.is::<NoOverlays>() => {}
             started => return started,
         }
     }
-    start(spec, &program, &view, None, link, reporter)
+    start(spec, &program, &view, None, link, maker)
 }
 
 fn is_cache_in(home: &Path, mount: &Mount, spec: &Spec) -> bool {
@@ -81,19 +89,14 @@ fn start(
     view: &View,
     shared: Option<&Path>,
     link: BorrowedFd<'_>,
-    reporter: &PipeWriter,
+    maker: Maker<'_>,
 ) -> Result<Process> {
-    let mut overlays = Overlays::new();
+    let mut overlays = Overlays::default();
     let parts = parts(spec, view, shared, &mut overlays)?;
     let mut command = CommandLine::new(program);
-    let mut passed = vec![File::from(OwnedFd::from(reporter.try_clone()?))];
+    let mut passed = Vec::new();
     // The first process of a PID namespace cannot be killed from inside it.
-    command.args(ISOLATION).args([
-        "--new-session",
-        "--as-pid-1",
-        "--info-fd",
-        &passed[0].as_raw_fd().to_string(),
-    ]);
+    command.args(ISOLATION).args(["--new-session", "--as-pid-1"]);
 
     let root = spec.folder.join("root");
     let base = spec.image.as_ref().map(|image| overlays.add(&spec.folder, &image.root())).transpose()?;
@@ -104,14 +107,20 @@ fn start(
         );
         command.args(AS_ROOT);
     }
-    let assembly = spec.overlays.then(|| Assembly::new(&root, base.as_deref(), &parts)).transpose()?;
-    if assembly.is_some() {
-        fs_err::create_dir_all(&root)?;
-        // Each mount in it already says whether it may hold devices.
-        command.arg("--dev-bind").arg(&root).args(["/", "--proc", "/proc"]);
-    } else {
-        describe(&parts, &mut command, &mut passed)?;
-    }
+    let own = match maker {
+        Maker::Steading(namespaces) => {
+            fs_err::create_dir_all(&root)?;
+            // Each mount in it already says whether it may hold devices.
+            command.arg("--dev-bind").arg(&root).args(["/", "--proc", "/proc"]);
+            Some((namespaces, Assembly::new(&root, base.as_deref(), &parts)?))
+        }
+        Maker::Bubblewrap(reporter) => {
+            let reporter = passed.push_mut(File::from(OwnedFd::from(reporter.try_clone()?)));
+            command.args([NEW_NETWORK, "--info-fd", &reporter.as_raw_fd().to_string()]);
+            describe(&parts, &mut command, &mut passed)?;
+            None
+        }
+    };
     // The kernel lets root change its settings in /proc/sys from any namespace, with no capability.
     if rustix::process::getuid().is_root() {
         command.args(["--remount-ro", "/proc"]);
@@ -120,7 +129,10 @@ fn start(
 
     let prepare = || {
         passed.iter().try_for_each(|file| rustix::io::fcntl_setfd(file, FdFlags::empty()))?;
-        assembly.as_ref().map_or(Ok(()), |assembly| overlays.mount().and_then(|()| assembly.build()))
+        let Some((namespaces, assembly)) = &own else { return Ok(()) };
+        namespaces.enter()?;
+        overlays.mount()?;
+        assembly.build()
     };
     // SAFETY: the closure only makes system calls; it neither allocates nor takes a lock.
     let started = unsafe { command.spawn(link, &prepare) };
@@ -192,7 +204,7 @@ pub(crate) async fn prepare_network<T>(report: pipe::Receiver, listener: &mut Op
             line.trim().strip_prefix("\"child-pid\": ").map(|pid| pid.trim_end_matches(',').parse())
         {
             // Without it the guest relays, and says so if it cannot listen.
-            *listener = network::furnish(pid).ok();
+            *listener = Namespaces::of(pid).and_then(|namespaces| namespaces.furnish()).ok();
         }
     }
     std::future::pending().await

@@ -1,5 +1,6 @@
 //! From a [`Spec`] to a guest that is set up.
 
+use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::pin::Pin;
@@ -14,53 +15,93 @@ use tokio::time::timeout;
 use wire::link::{Incoming, Link, Side};
 use wire::{Open, Setup, frame, limits};
 
+use crate::bwrap::Maker;
+use crate::namespaces::Namespaces;
 use crate::running::Body;
 use crate::spawn::{CommandLine, Process};
-use crate::{Backend, GUEST_COMMAND, Sandbox, Spec, bwrap, environment, image, vm};
+use crate::{Backend, GUEST_COMMAND, NoOverlays, Sandbox, Spec, bwrap, environment, image, vm};
+
+/// What can be done before a sandbox's mounts, directory and network are known.
+pub struct Prepared(Preparation);
+
+enum Preparation {
+    None,
+    Network(io::Result<(Namespaces, TcpListener)>),
+    Machine(Booting),
+}
 
 pub struct Launched(Starting);
 
 enum Starting {
     Child(Child),
-    Machine(MaybeDone<LocalBoxFuture<'static, Result<vm::Started>>>),
+    Machine(Booting),
 }
+
+type Booting = MaybeDone<LocalBoxFuture<'static, Result<vm::Started>>>;
 
 struct Child {
     process: Process,
     socket: UnixStream,
-    /// Where bubblewrap says which process it has started.
+    /// Where bubblewrap says which process it has started, unless we have made the network.
     report: pipe::Receiver,
+    listener: Option<TcpListener>,
+}
+
+impl Prepared {
+    /// Starts the back end, without waiting for the guest. Fails with [`NoOverlays`] where they cannot be mounted.
+    pub fn launch(self, spec: &Spec) -> Result<Launched> {
+        let child = match self.0 {
+            Preparation::Machine(booting) => return Ok(Launched(Starting::Machine(booting))),
+            Preparation::None => spec.spawn(None, None),
+            Preparation::Network(Ok((namespaces, listener))) => spec.spawn(Some(&namespaces), Some(listener)),
+            Preparation::Network(Err(error)) => Err(NoOverlays(error).into()),
+        };
+        Ok(Launched(Starting::Child(child.context(could_not_start(spec.backend))?)))
+    }
 }
 
 impl Spec {
-    /// Starts the back end, without waiting for the guest. Call it on the main thread: the sandbox
-    /// dies with the thread that started it. Fails with [`crate::NoOverlays`] where they cannot be mounted.
-    pub fn launch(&self) -> Result<Launched> {
-        if !self.backend.is_machine() {
-            return Ok(Launched(Starting::Child(self.spawn().context(could_not_start(self.backend))?)));
-        }
-        let spec = self.clone();
-        let mut starting = maybe_done(async move { vm::start(&spec).await }.boxed_local());
-        // That gets as far as starting the VMM.
-        (&mut starting).now_or_never();
-        Ok(Launched(Starting::Machine(starting)))
+    /// Call it, and what follows, on the main thread: the sandbox dies with the thread that started it.
+    pub fn prepare(&self) -> Prepared {
+        Prepared(if self.backend.is_machine() {
+            let spec = self.clone();
+            let mut booting = maybe_done(async move { vm::start(&spec).await }.boxed_local());
+            // That gets as far as starting the VMM.
+            (&mut booting).now_or_never();
+            Preparation::Machine(booting)
+        } else if self.backend.isolates() && self.overlays {
+            Preparation::Network(Namespaces::new().and_then(|namespaces| {
+                let listener = namespaces.furnish()?;
+                Ok((namespaces, listener))
+            }))
+        } else {
+            Preparation::None
+        })
     }
 
-    fn spawn(&self) -> Result<Child> {
+    pub fn launch(&self) -> Result<Launched> {
+        self.prepare().launch(self)
+    }
+
+    fn spawn(&self, namespaces: Option<&Namespaces>, listener: Option<TcpListener>) -> Result<Child> {
         let (socket, theirs) = UnixStream::pair()?;
         for folder in [&self.output, &self.folder.join("tmp")] {
             fs_err::create_dir_all(folder)?;
         }
-        let (report, reporter) = std::io::pipe()?;
+        let (report, reporter) = io::pipe()?;
         let process = if self.backend.isolates() {
-            bwrap::launch(self, theirs.as_fd(), &reporter)?
+            bwrap::launch(
+                self,
+                theirs.as_fd(),
+                namespaces.map_or(Maker::Bubblewrap(&reporter), Maker::Steading),
+            )?
         } else {
             fs_err::write(self.bundle_file(), self.bundle())?;
             // SAFETY: there is nothing to prepare.
             unsafe { CommandLine::new(&self.guest).arg(GUEST_COMMAND).spawn(theirs.as_fd(), &|| Ok(())) }?
         };
         socket.set_nonblocking(true)?;
-        Ok(Child { process, socket, report: pipe::Receiver::from_owned_fd(report.into())? })
+        Ok(Child { process, socket, report: pipe::Receiver::from_owned_fd(report.into())?, listener })
     }
 
     /// Returns the guest's warnings.
@@ -81,11 +122,10 @@ impl Spec {
 }
 
 impl Launched {
-    /// A machine's `spec` may have gained its mounts, directory and network since its launch.
     pub async fn connect(self, spec: &Spec) -> Result<Sandbox> {
         let (mut body, connected) = match self.0 {
-            Starting::Child(Child { process, socket, report }) => {
-                (Body::Process(process), in_time(shake_hands(socket, report)).await)
+            Starting::Child(Child { process, socket, report, listener }) => {
+                (Body::Process(process), in_time(shake_hands(socket, report, listener)).await)
             }
             Starting::Machine(mut starting) => {
                 (&mut starting).await;
@@ -117,8 +157,8 @@ impl Launched {
 async fn shake_hands(
     socket: UnixStream,
     report: pipe::Receiver,
+    mut listener: Option<TcpListener>,
 ) -> Result<(Link, Incoming, Option<TcpListener>)> {
-    let mut listener = None;
     let (link, incoming) = tokio::select! {
         biased;
         never = bwrap::prepare_network(report, &mut listener) => never,

@@ -1,23 +1,14 @@
 //! What a sandbox needs in order to use the broker: whom to trust, and the user's package sources.
 
-use std::cell::Cell;
-use std::io;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{Mode, OFlags};
-use rustix::net::{AddressFamily, SocketFlags, SocketType};
-use rustix::thread::LinkNameSpaceType;
-use tokio::net::TcpListener;
 use wire::system::{BUNDLES, IMAGE_BUNDLE};
 
 use crate::Spec;
 use crate::secret_files::without_userinfo;
-use crate::spawn::{Descriptors, in_child};
 use crate::view::{Content, View};
 
-const BACKLOG: i32 = 1024;
 /// For the programs that bring roots of their own.
 pub(crate) const BUNDLE_VARIABLES: &[&str] = &[
     "AWS_CA_BUNDLE",
@@ -87,44 +78,4 @@ pub(crate) fn add(view: &mut View, spec: &Spec) {
     for (file, text) in [("apt.conf.d/steading", APT_SETTINGS), ("preferences.d/steading", "")] {
         view.files.push((apt.join(file), Content::Text(text.into())));
     }
-}
-
-/// Does what takes a process inside the network namespace of `pid`. It lets anyone there listen below port
-/// 1024, so that the guest needs no capability to catch DNS, HTTP and HTTPS. And it returns a listener
-/// there, at which the broker can take proxy connections without the guest relaying them.
-pub(crate) fn furnish(pid: u32) -> io::Result<TcpListener> {
-    let network = std::fs::File::open(format!("/proc/{pid}/ns/net"))?;
-    // SAFETY: this request takes no argument, and returns a new descriptor or -1.
-    let owner = match unsafe { libc::ioctl(network.as_raw_fd(), libc::NS_GET_USERNS) } {
-        -1 => return Err(io::Error::last_os_error()),
-        // SAFETY: the descriptor is open, and nothing else owns it.
-        descriptor => unsafe { OwnedFd::from_raw_fd(descriptor) },
-    };
-    let socket = Cell::new(None);
-    let enter_and_set = || {
-        rustix::thread::move_into_link_name_space(owner.as_fd(), Some(LinkNameSpaceType::User))?;
-        rustix::thread::move_into_link_name_space(network.as_fd(), Some(LinkNameSpaceType::Network))?;
-        socket.set(Some(rustix::net::socket_with(
-            AddressFamily::INET,
-            SocketType::STREAM,
-            SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
-            None,
-        )?));
-        let setting = rustix::fs::open(
-            c"/proc/sys/net/ipv4/ip_unprivileged_port_start",
-            OFlags::WRONLY | OFlags::CLOEXEC,
-            Mode::empty(),
-        )?;
-        rustix::io::write(setting, b"0")
-    };
-    // SAFETY: the closure only makes system calls.
-    let child = unsafe { in_child(Descriptors::Shared, &|| Ok(enter_and_set().map(drop)?)) }?;
-    rustix::process::waitpid(Some(child), rustix::process::WaitOptions::empty())?;
-
-    // A socket stays in the namespace in which it was made.
-    let socket = socket.take().ok_or(io::ErrorKind::NotFound)?;
-    let _ = wire::network::add_name_server_address(socket.as_fd());
-    rustix::net::bind(&socket, &SocketAddr::from(([0, 0, 0, 0], 0)))?;
-    rustix::net::listen(&socket, BACKLOG)?;
-    TcpListener::from_std(socket.into())
 }

@@ -1,13 +1,13 @@
 //! Copy-on-write views of host folders. Bubblewrap before 0.11 cannot mount them, so they are mounted
 //! just before it starts, in a namespace of its own. The sandbox never sees what lies beneath.
 
-use std::ffi::{CStr, CString};
+use std::ffi::CString;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use rustix::fs::{CWD, FileType, Mode, OFlags};
+use rustix::fs::{CWD, FileType, Mode};
 use rustix::mount::MountFlags;
 use rustix::thread::UnshareFlags;
 
@@ -17,23 +17,13 @@ use rustix::thread::UnshareFlags;
 pub struct NoOverlays(#[source] pub(crate) io::Error);
 
 /// Everything is prepared in advance: the child that mounts may not allocate.
+#[derive(Default)]
 pub(crate) struct Overlays {
-    maps: [(&'static CStr, String); 3],
     /// Where to mount, and the options.
     mounts: Vec<(CString, CString)>,
 }
 
 impl Overlays {
-    pub(crate) fn new() -> Self {
-        let (uid, gid) = (rustix::process::getuid().as_raw(), rustix::process::getgid().as_raw());
-        let maps = [
-            (c"/proc/self/setgroups", "deny".to_owned()),
-            (c"/proc/self/uid_map", format!("{uid} {uid} 1")),
-            (c"/proc/self/gid_map", format!("{gid} {gid} 1")),
-        ];
-        Self { maps, mounts: Vec::new() }
-    }
-
     /// Returns where the view of `lower` will be, for bubblewrap to bind.
     pub(crate) fn add(&mut self, folder: &Path, lower: &Path) -> Result<PathBuf> {
         let upper = layer(folder, lower);
@@ -58,14 +48,10 @@ impl Overlays {
         Ok(upper)
     }
 
-    /// For a child, before `exec`. It is then in namespaces of its own.
+    /// For a child in a user namespace, before `exec`. It then has mounts of its own.
     pub(crate) fn mount(&self) -> io::Result<()> {
         // SAFETY: the child has one thread, and the table of descriptors is not unshared.
-        unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWUSER | UnshareFlags::NEWNS)? };
-        for (file, text) in &self.maps {
-            let file = rustix::fs::open(*file, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
-            rustix::io::write(file, text.as_bytes())?;
-        }
+        unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS)? };
         for (target, options) in &self.mounts {
             let flags = MountFlags::NOSUID | MountFlags::NODEV;
             rustix::mount::mount(c"overlay", target.as_c_str(), c"overlay", flags, options.as_c_str())?;

@@ -1,7 +1,7 @@
 //! How a sandbox's connections reach the broker.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsRawFd, BorrowedFd};
 
 use serde::{Deserialize, Serialize};
 
@@ -27,8 +27,9 @@ pub const GIT_PATH: &str = "steading-git-path";
 pub const GIT_PROTOCOL: &str = "git-protocol";
 
 /// With 127.0.0.1 as its only address, glibc takes a machine to have no IPv4, and fails some look-ups.
-/// `socket` is any in the sandbox's network.
-pub fn add_name_server_address(socket: BorrowedFd<'_>) -> io::Result<()> {
+/// With the name server's address. `socket` is any in the sandbox's network.
+pub fn raise_loopback(socket: BorrowedFd<'_>) -> io::Result<()> {
+    configure(socket, b"lo", libc::SIOCSIFFLAGS, |request| request.ifr_ifru.ifru_flags = libc::IFF_UP as _)?;
     let address = libc::sockaddr_in {
         sin_family: libc::AF_INET as _,
         sin_port: 0,
@@ -38,15 +39,6 @@ pub fn add_name_server_address(socket: BorrowedFd<'_>) -> io::Result<()> {
     // SAFETY: both kinds of address have the same size, and any bytes are valid for either.
     let address = unsafe { std::mem::transmute::<libc::sockaddr_in, libc::sockaddr>(address) };
     configure(socket, b"lo:1", libc::SIOCSIFADDR, |request| request.ifr_ifru.ifru_addr = address)
-}
-
-/// For a network that nothing else has set up.
-pub fn raise_loopback() -> io::Result<()> {
-    let socket = std::net::UdpSocket::bind((std::net::Ipv4Addr::UNSPECIFIED, 0))?;
-    configure(socket.as_fd(), b"lo", libc::SIOCSIFFLAGS, |request| {
-        request.ifr_ifru.ifru_flags = libc::IFF_UP as _
-    })?;
-    add_name_server_address(socket.as_fd())
 }
 
 fn configure(

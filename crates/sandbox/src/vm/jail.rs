@@ -44,7 +44,7 @@ impl<'a> Jail<'a> {
         package_store::add(&mut self.view, self.account, &[], Vec::new)?;
 
         let mut command = CommandLine::new(&bwrap::program(self.account)?);
-        command.args(bwrap::ISOLATION).args(bwrap::AS_ROOT);
+        command.args(bwrap::ISOLATION).arg(bwrap::NEW_NETWORK).args(bwrap::AS_ROOT);
         for Mount { source, target, access } in self.view.mounts() {
             command
                 .arg(if *access == Access::ReadOnly { "--ro-bind" } else { "--bind" })
