@@ -20,6 +20,7 @@ use crate::terminal::{Keyboard, RawMode};
 const CHOICES: &str = "[o]nce [s]ession [p]roject [a]lways [n]o: ";
 /// A question that the agent has moved on from comes back only once it waits again.
 const QUIET_BEFORE_ASKING_AGAIN: Duration = Duration::from_millis(300);
+const SETTLED_POLL: Duration = Duration::from_millis(50);
 const FULL_SCREEN_POLL: Duration = Duration::from_millis(200);
 
 /// What `exec` and the asker know of each other's use of the terminal.
@@ -33,15 +34,21 @@ pub struct Sharing {
 }
 
 pub struct Asker {
-    gate: Gate,
+    /// `None` for a named sandbox, whose supervisor keeps the record.
+    gate: Option<Gate>,
     pub sharing: Rc<Sharing>,
     notices: mpsc::Receiver<Notice>,
+    early: Option<Notice>,
     pending: VecDeque<OpenQuestion>,
 }
 
 impl Asker {
     pub fn new(gate: Gate, notices: mpsc::Receiver<Notice>) -> Self {
-        Self { gate, sharing: Rc::default(), notices, pending: VecDeque::new() }
+        Self { gate: Some(gate), ..Self::of_supervisor(notices) }
+    }
+
+    pub fn of_supervisor(notices: mpsc::Receiver<Notice>) -> Self {
+        Self { gate: None, sharing: Rc::default(), notices, early: None, pending: VecDeque::new() }
     }
 
     /// Runs beside other work, and can be dropped at any point: an open question is asked again next time.
@@ -49,11 +56,12 @@ impl Asker {
         if !self.pending.is_empty() {
             tokio::time::sleep(QUIET_BEFORE_ASKING_AGAIN).await;
         }
+        self.early.take().map_or(Ok(()), |notice| self.hear(notice, session))?;
         loop {
             while let Some(open) = self.pending.front() {
                 let answer = tokio::select! {
                     biased;
-                    () = self.gate.until_settled(open.number) => None,
+                    () = until_settled(open, session) => None,
                     answer = self.ask(open, session, person) => Some(answer?),
                 };
                 answer.map_or(Ok(false), |answer| session.store.answer(open, answer))?;
@@ -66,12 +74,20 @@ impl Asker {
         }
     }
 
+    /// Returns once there is something to attend to.
+    pub async fn until_needed(&mut self) {
+        self.early = self.notices.recv().await;
+        if self.early.is_none() {
+            std::future::pending().await
+        }
+    }
+
     /// Records what came too late to be attended to.
     pub fn finish(&mut self, session: &Session<'_>) -> Result<()> {
         while let Ok(notice) = self.notices.try_recv() {
             self.hear(notice, session)?;
         }
-        match self.gate.remedies() {
+        match self.gate.iter().flat_map(Gate::remedies).collect::<Vec<_>>() {
             remedies if remedies.is_empty() => Ok(()),
             remedies => session.note(format!(
                 "some requests were denied. To allow them, run in this project:\n{}",
@@ -81,17 +97,16 @@ impl Asker {
     }
 
     fn hear(&mut self, notice: Notice, session: &Session<'_>) -> Result<()> {
-        match notice {
-            Notice::Warning(text) => {
-                let _usual = self.sharing.raw.borrow().as_ref().map(RawMode::pause);
-                session.warn(text)
-            }
-            Notice::Question(open) => {
-                let store::Question { request, meaning, .. } = open.question.clone();
-                self.pending.push_back(open);
-                session.log(Event::Permission { request, meaning }).map(drop)
-            }
+        let _usual = self.sharing.raw.borrow().as_ref().map(RawMode::pause);
+        match &notice {
+            _ if self.gate.is_some() => record(&notice, session)?,
+            Notice::Warning(text) => session.screen().fresh_line().warning(text).show()?,
+            Notice::Question(_) => {}
         }
+        if let Notice::Question(open) = notice {
+            self.pending.push_back(open);
+        }
+        Ok(())
     }
 
     async fn ask(&self, open: &OpenQuestion, session: &Session<'_>, person: &Person) -> Result<Answer> {
@@ -123,6 +138,22 @@ impl Asker {
         let _usual = sharing.raw.borrow().as_ref().map(RawMode::pause);
         session.screen().fresh_line().show()?;
         put(open, sharing).await
+    }
+}
+
+pub fn record(notice: &Notice, session: &Session<'_>) -> Result<()> {
+    match notice.clone() {
+        Notice::Warning(text) => session.warn(text),
+        Notice::Question(OpenQuestion { question: store::Question { request, meaning, .. }, .. }) => {
+            session.log(Event::Permission { request, meaning }).map(drop)
+        }
+    }
+}
+
+/// Returns once it has been answered elsewhere, or the gate has withdrawn it.
+async fn until_settled(open: &OpenQuestion, session: &Session<'_>) {
+    while session.store.questions().map_or(true, |all| all.iter().any(|other| other.number == open.number)) {
+        tokio::time::sleep(SETTLED_POLL).await;
     }
 }
 

@@ -50,7 +50,7 @@ pub async fn run(home: &Home, flags: cli::Chat, json: bool) -> Result<u8> {
     let earlier = earlier.transpose()?;
     let engagement = engage(&lookup, earlier.as_ref(), &flags, &desk, json)?;
     // Bad flags are told now, and not after a message has been typed.
-    drop(engagement.blueprint(engagement.awaits_plan())?);
+    engagement.check()?;
 
     let mut signals = Signals::catch(STOPPING)?;
     let mut console =
@@ -190,12 +190,18 @@ impl<'a> Chat<'a> {
                     return diff::show_present(&running.session, stat, json);
                 }
                 self.rest(Ending::Paused).await?;
-                diff::run(home, cli::Diff { session, stat }, json).await
+                diff::run(home, cli::Diff { of: cli::Changes { session, ..Default::default() }, stat }, json)
+                    .await
             }
             Command::Apply { undo } => {
                 let session = session()?;
                 self.rest(Ending::Paused).await?;
-                apply::run(home, cli::Apply { session, undo }, json).await
+                apply::run(
+                    home,
+                    cli::Apply { of: cli::Changes { session, ..Default::default() }, undo },
+                    json,
+                )
+                .await
             }
             Command::Rewind(turns) => {
                 let session = session()?;

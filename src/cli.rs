@@ -1,5 +1,7 @@
 //! The command line.
 
+mod named;
+
 use std::ffi::OsString;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
@@ -10,6 +12,7 @@ use clap::{ArgGroup, Args, Parser, Subcommand, ValueHint};
 use sandbox::Backend;
 use serde::{Deserialize, Serialize};
 
+pub use self::named::{Attach, Cp, Down, Pair, Snapshot, Ssh, Supervise, Sync, Up};
 use crate::config::Dollars;
 use crate::mount::NamedMount;
 
@@ -44,10 +47,41 @@ pub enum Command {
     Apply(Apply),
     /// Show what happened in a session
     Log(Log),
-    /// List sessions
+    /// List sandboxes and sessions
     Ls(Ls),
-    /// Remove a session's files; its log stays
+    /// Remove a sandbox, or a session's files; the log stays
     Rm(Rm),
+    /// Make a named sandbox for this project, start it, or bring it into line with its settings
+    Up(Up),
+    /// Stop named sandboxes; their files stay
+    Down(Down),
+    /// Open a shell in a named sandbox, or run a command line there
+    Ssh(Ssh),
+    /// Print the OpenSSH configuration that reaches named sandboxes
+    SshConfig {
+        /// [default: all of them]
+        names: Vec<String>,
+    },
+    /// Return to the terminal of a detached program
+    Attach(Attach),
+    /// Copy files into or out of a named sandbox
+    Cp(Cp),
+    /// Bring your changes into a named sandbox, beside the agent's
+    Sync(Sync),
+    /// Keep a named sandbox as it is now, or go back to how it was
+    Snapshot(Snapshot),
+    /// Copy a named sandbox
+    Copy {
+        #[command(flatten)]
+        pair: Pair,
+        /// Copy this snapshot of it instead
+        #[arg(long, value_name = "NAME")]
+        snapshot: Option<String>,
+    },
+    /// Give a named sandbox another name
+    Rename(Pair),
+    #[command(hide = true)]
+    Supervise(Supervise),
     /// Get, build and remove the images that sandboxes can run in
     #[command(subcommand)]
     Image(ImageCommand),
@@ -153,6 +187,9 @@ pub struct Exec {
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
     pub command: Vec<OsString>,
+    /// Leave it running in the named sandbox, in a terminal that `attach` returns to
+    #[arg(long, short, requires = "within")]
+    pub detach: bool,
     #[command(flatten)]
     pub sandbox: SandboxFlags,
 }
@@ -162,6 +199,9 @@ pub struct Exec {
 #[command(next_help_heading = "Sandbox", about = None, long_about = None)]
 #[serde(default)]
 pub struct SandboxFlags {
+    /// Use this named sandbox, and not a new one
+    #[arg(long = "in", value_name = "NAME")]
+    pub within: Option<String>,
     /// The back end; `host` isolates nothing [default: bwrap]
     #[arg(long = "sandbox", value_name = "BACKEND", value_parser = backend())]
     pub backend: Option<Backend>,
@@ -181,7 +221,7 @@ pub struct SandboxFlags {
     pub grants: Grants,
 }
 
-#[derive(Debug, Clone, Default, Args, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Args, Serialize, Deserialize)]
 pub struct Grants {
     /// Allow requests, as in "GET https://example.com/**"
     #[arg(long, value_name = "RULE")]
@@ -191,10 +231,22 @@ pub struct Grants {
     pub secrets: Vec<String>,
 }
 
+#[derive(Debug, Default, Args)]
+pub struct Changes {
+    /// A session's id, the start of it, or a sandbox's name [default: the latest here with unapplied changes]
+    pub session: Option<String>,
+    /// Those of this named sandbox
+    #[arg(long = "in", value_name = "NAME", conflicts_with = "session")]
+    pub within: Option<String>,
+    /// Only those in this repository of a named sandbox: its folder, or . for the project itself
+    #[arg(long, value_name = "FOLDER")]
+    pub repository: Option<String>,
+}
+
 #[derive(Debug, Args)]
 pub struct Diff {
-    /// A session's id, or the start of it [default: the latest here with unapplied changes]
-    pub session: Option<String>,
+    #[command(flatten)]
+    pub of: Changes,
     /// Only list the files
     #[arg(long)]
     pub stat: bool,
@@ -202,8 +254,8 @@ pub struct Diff {
 
 #[derive(Debug, Args)]
 pub struct Apply {
-    /// A session's id, or the start of it [default: the latest here with unapplied changes]
-    pub session: Option<String>,
+    #[command(flatten)]
+    pub of: Changes,
     /// Take an apply back [default: the latest here]
     #[arg(long)]
     pub undo: bool,
@@ -211,8 +263,11 @@ pub struct Apply {
 
 #[derive(Debug, Args)]
 pub struct Log {
-    /// A session's id, or the start of it [default: the latest here]
+    /// A session's id, the start of it, or a sandbox's name [default: the latest here]
     pub session: Option<String>,
+    /// That of this named sandbox
+    #[arg(long = "in", value_name = "NAME", conflicts_with = "session")]
+    pub within: Option<String>,
     /// Keep printing until the session ends
     #[arg(long, short)]
     pub follow: bool,
@@ -318,6 +373,13 @@ pub enum ImageCommand {
     },
     /// Make an image from a base, packages and commands, in a sandbox
     Build(Box<BuildImage>),
+    /// Write an image as an archive that `image import` and `docker load` take
+    Export {
+        name: String,
+        /// [default: the output]
+        #[arg(value_name = "TAR")]
+        archive: Option<PathBuf>,
+    },
     /// List the images
     Ls,
     /// Remove images
@@ -368,8 +430,8 @@ pub struct Ls {
 
 #[derive(Debug, Args)]
 pub struct Rm {
-    /// Sessions' ids, or the starts of them
-    #[arg(required = true, value_name = "SESSION")]
+    /// Sandboxes' names, or sessions' ids or the starts of them
+    #[arg(required = true, value_name = "NAME")]
     pub sessions: Vec<String>,
     /// Do not ask, even where unapplied changes or output files would be lost
     #[arg(long, short)]
@@ -402,11 +464,12 @@ impl SandboxFlags {
     pub fn over(self, mut earlier: Self) -> Self {
         earlier.grants.add(self.grants);
         Self {
+            within: earlier.within,
             backend: self.backend.or(earlier.backend),
             image: self.image.or(earlier.image),
             in_place: earlier.in_place,
-            mounts: [earlier.mounts, self.mounts].concat(),
-            include: [earlier.include, self.include].concat(),
+            mounts: joined(earlier.mounts, self.mounts),
+            include: joined(earlier.include, self.include),
             grants: earlier.grants,
         }
     }
@@ -436,6 +499,12 @@ impl Grants {
         let rules = self.allow.iter().map(|rule| format!("--allow '{rule}'"));
         rules.chain(self.secrets.iter().map(|name| format!("--secret {name}"))).collect::<Vec<_>>().join(" ")
     }
+}
+
+fn joined<T: PartialEq>(mut earlier: Vec<T>, later: Vec<T>) -> Vec<T> {
+    earlier.retain(|item| !later.contains(item));
+    earlier.extend(later);
+    earlier
 }
 
 fn backend() -> impl TypedValueParser<Value = Backend> {

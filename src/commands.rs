@@ -2,6 +2,7 @@
 
 mod allow;
 pub mod apply;
+mod cp;
 pub mod diff;
 mod doctor;
 mod exec;
@@ -13,7 +14,9 @@ pub mod rewind;
 mod rm;
 mod run;
 mod secret;
+mod sync;
 mod trust;
+mod up;
 
 use anyhow::Result;
 use clap::CommandFactory;
@@ -29,6 +32,10 @@ pub async fn run(Cli { command, json }: Cli) -> Result<u8> {
         Command::Chat(flags) => return crate::chat::run(&Home::open()?, flags, json).await,
         Command::Resume(flags) => return run::resume(&Home::open()?, flags, json).await,
         Command::Exec(flags) => return exec::run(&Home::open()?, flags, json).await,
+        Command::Ssh(flags) => return exec::ssh(&Home::open()?, flags, json).await,
+        Command::Attach(flags) => return exec::attach(&Home::open()?, flags, json).await,
+        Command::Sync(flags) => return sync::run(&Home::open()?, flags, json).await,
+        Command::Supervise(flags) => return crate::named::supervisor::run(Home::open()?, flags).await,
         Command::Doctor(flags) => return doctor::run(&Home::open()?, flags, json).await,
         Command::Rm(flags) => return rm::run(&Home::open()?, flags, json).await,
         Command::Trust(flags) => return trust::run(&Home::open()?, flags, json).await,
@@ -40,7 +47,14 @@ pub async fn run(Cli { command, json }: Cli) -> Result<u8> {
         Command::Diff(flags) => diff::run(&Home::open()?, flags, json).await?,
         Command::Apply(flags) => apply::run(&Home::open()?, flags, json).await?,
         Command::Log(flags) => log::run(&Home::open()?, flags, json).await?,
-        Command::Ls(flags) => ls::run(&Home::open()?, flags, json)?,
+        Command::Ls(flags) => ls::run(&Home::open()?, flags, json).await?,
+        Command::Up(flags) => up::up(&Home::open()?, flags, json).await?,
+        Command::Down(flags) => up::down(&Home::open()?, flags, json).await?,
+        Command::Rename(pair) => up::rename(&Home::open()?, pair, json)?,
+        Command::Copy { pair, snapshot } => up::copy(&Home::open()?, pair, snapshot, json).await?,
+        Command::Snapshot(flags) => up::snapshot(&Home::open()?, flags, json).await?,
+        Command::SshConfig { names } => up::ssh_config(&Home::open()?, &names)?,
+        Command::Cp(flags) => cp::run(&Home::open()?, flags).await?,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "steading", &mut script);

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::num::{NonZeroU32, NonZeroU64};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use broker::model::{Catalog, Model, ModelSettings, ProviderSettings};
@@ -18,6 +19,7 @@ use wire::conversation::{SearchEngine, Tools};
 
 use crate::mount::NamedMount;
 
+const IDLE_MINUTES: f64 = 15.0;
 const BRAVE_URL: &str = "https://api.search.brave.com/res/v1/web/search";
 const BRAVE_VARIABLES: [&str; 2] = ["BRAVE_API_KEY", "BRAVE_SEARCH_API_KEY"];
 
@@ -140,6 +142,16 @@ pub struct Sandbox {
     pub image: Option<String>,
     pub cpus: Option<NonZeroU32>,
     pub disk: Option<Size>,
+    pub packages: Vec<String>,
+    idle_minutes: Option<f64>,
+}
+
+impl Sandbox {
+    /// How long a named Firecracker sandbox is idle before it is parked, if it ever is.
+    pub fn idle(&self) -> Option<Duration> {
+        let minutes = self.idle_minutes.unwrap_or(IDLE_MINUTES);
+        Duration::try_from_secs_f64(minutes * 60.0).ok().filter(|idle| !idle.is_zero())
+    }
 }
 
 #[derive(Debug, Deserialize)]

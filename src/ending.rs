@@ -31,6 +31,11 @@ pub fn bad_usage(error: anyhow::Error) -> anyhow::Error {
     BadUsage(error).into()
 }
 
+/// The person has stopped a command that has no session to record that in.
+#[derive(Debug, thiserror::Error)]
+#[error("interrupted")]
+pub struct Interrupted;
+
 /// The error itself, to be shown.
 pub fn unmarked(error: anyhow::Error) -> anyhow::Error {
     error.downcast().map_or_else(|error| error, |BadUsage(error)| error)

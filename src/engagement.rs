@@ -5,16 +5,18 @@ use std::cell::OnceCell;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use broker::policy::Rule;
 use store::{Event, Store};
-use wire::conversation::{Manner, Place, Search, Task};
+use wire::conversation::{Instructions, Manner, Place, Search, Task};
+use workspace::Project;
 
 use crate::cli::{AgentFlags, SandboxFlags};
 use crate::config::{Approval, Config, Dollars, Limits};
 use crate::conversation::{Conversation, LinkLost, Mind, Stage, TurnEnd, answer_to, history};
 use crate::ending::{Ending, bad_usage, status};
 use crate::home::Home;
-use crate::network::SEARCH_SECRET;
+use crate::named::Named;
+use crate::named::calls::Visit;
+use crate::network::Wiring;
 use crate::person::Person;
 use crate::provisions::Provisions;
 use crate::screen::{Live, footer};
@@ -93,6 +95,9 @@ impl<'a> Engagement<'a> {
     where
         'a: 's,
     {
+        if let Some(name) = self.flags.within.clone() {
+            return Box::pin(self.join(&name, store, message)).await.map(Some);
+        }
         let mut blueprint = self.blueprint(self.awaits_plan_after(message))?;
         let equipment = {
             // A first use shows the progress of its downloads.
@@ -100,18 +105,87 @@ impl<'a> Engagement<'a> {
             blueprint.equip(Provisions { home: self.home, config: &self.config }).await?
         };
         let mut signals = Signals::catch(STOPPING)?;
-        let (store, screen) = (self.home.store_in(store)?, Live::new(self.json, false));
-        let session = match &self.session {
-            Some(id) => Session::claim(self.home, store, id)?.reopen(screen).await?,
-            None => {
-                Session::create(self.home, store, &blueprint.project, message.unwrap_or_default(), screen)?
-            }
-        };
-        self.session = Some(session.id().to_owned());
+        let session = self.open(store, &blueprint.project, message).await?;
         let purpose = Some(self.purpose()?);
         let started =
             Running::start(session, (blueprint, equipment), purpose, &mut signals, status::FAILED).await?;
         Ok(started.map(|running| (running, signals)))
+    }
+
+    async fn join<'s>(
+        &mut self,
+        name: &str,
+        store: &'s OnceCell<Store>,
+        message: Option<&str>,
+    ) -> Result<(Running<'s>, Signals)>
+    where
+        'a: 's,
+    {
+        let (named, mut wiring) = self.lodging(name)?;
+        let visit = Visit {
+            is_attended: self.person.is_there(),
+            allow: self.flags.grants.allow.clone(),
+            ..Visit::default()
+        };
+        let visiting = named.visit(visit).await?;
+        visiting.setting.check(&self.flags, name)?;
+        self.cap(&mut wiring);
+        let mut project = named.record()?.project();
+        project.directory = std::env::current_dir()
+            .ok()
+            .filter(|here| here.starts_with(&project.root))
+            .unwrap_or(project.root.clone());
+        let (signals, session) = (Signals::catch(STOPPING)?, self.open(store, &project, message).await?);
+        Ok((Running::join(session, &named, visiting, wiring, self.purpose()?)?, signals))
+    }
+
+    /// The named sandbox, and the gate for the model's requests.
+    fn lodging(&self, name: &str) -> Result<(Named<'a>, Wiring)> {
+        if self.awaits_plan() {
+            let what = "a named sandbox cannot be kept read-only, as `approval = \"review\"` needs";
+            return Err(bad_usage(diagnostic::problem(what, "leave out --in, or set `approval = \"auto\"`")));
+        }
+        let wiring = Wiring::new(
+            self.home,
+            &self.config,
+            &self.home.data,
+            &Default::default(),
+            &Default::default(),
+            false,
+        );
+        Ok((Named::open(self.home, name)?, wiring.map_err(bad_usage)?))
+    }
+
+    /// The session, new or taken over.
+    async fn open<'s>(
+        &mut self,
+        store: &'s OnceCell<Store>,
+        project: &Project,
+        title: Option<&str>,
+    ) -> Result<Session<'s>>
+    where
+        'a: 's,
+    {
+        let (store, screen) = (self.home.store_in(store)?, Live::new(self.json, false));
+        let session = match &self.session {
+            Some(id) => Session::claim(self.home, store, id)?.reopen(screen).await?,
+            None => Session::create(self.home, store, project, title.unwrap_or_default(), screen)?,
+        };
+        self.session = Some(session.id().to_owned());
+        Ok(session)
+    }
+
+    /// Fails as a start would, for flags or settings that are wrong.
+    pub fn check(&self) -> Result<()> {
+        match &self.flags.within {
+            Some(name) => self.lodging(name).map(drop),
+            None => self.blueprint(self.awaits_plan()).map(drop),
+        }
+    }
+
+    fn cap(&self, wiring: &mut Wiring) {
+        let cap = &mut wiring.caps.session.cost;
+        *cap = self.cost.map_or(*cap, |Dollars(cost)| cost);
     }
 
     /// An answer may be what makes the workspace writable.
@@ -121,14 +195,13 @@ impl<'a> Engagement<'a> {
         self.awaits_plan() && !message.and_then(|text| self.as_answer(text)).is_some_and(is_accepting)
     }
 
-    pub fn awaits_plan(&self) -> bool {
+    fn awaits_plan(&self) -> bool {
         self.config.approval == Some(Approval::Review) && !self.mind.transcript.is_accepted
     }
 
-    pub fn blueprint(&self, awaits_plan: bool) -> Result<Blueprint> {
+    fn blueprint(&self, awaits_plan: bool) -> Result<Blueprint> {
         let mut blueprint = Blueprint::new(self.home, &self.config, &self.flags, true)?;
-        let cap = &mut blueprint.wiring.caps.session.cost;
-        *cap = self.cost.map_or(*cap, |Dollars(cost)| cost);
+        self.cap(&mut blueprint.wiring);
         if awaits_plan {
             blueprint.forbid_changes().map_err(bad_usage)?;
         }
@@ -143,7 +216,8 @@ impl<'a> Engagement<'a> {
         let model = self.config.model(Some(name), &self.home.settings).map_err(bad_usage)?;
         (self.mind.model, self.mind.window) = (model, None);
         let Some(running) = running else { return Ok(()) };
-        let (Purpose { model, flags }, sandbox) = (self.purpose()?, running.spec.backend.name().to_owned());
+        let (Purpose { model, flags }, sandbox) =
+            (self.purpose()?, running.setting()?.backend.name().to_owned());
         running.session.log(Event::Resumed { sandbox, model, flags }).map(drop)
     }
 
@@ -240,29 +314,22 @@ impl<'a> Engagement<'a> {
 
     /// All that the agent is told.
     fn brief(&self, running: &Running<'_>, skills: &Skills) -> Result<Task> {
-        let (spec, gate, settings) = (&running.spec, &running.gate, &self.config.agent);
-        let policy = gate.policy()?;
-        let own = policy
-            .secrets
-            .iter()
-            .filter(|(name, _)| *name != SEARCH_SECRET && gate.placeholder(name).is_some());
+        let (setting, settings) = (running.setting()?, &self.config.agent);
         let place = Place {
-            directory: spec.directory.display().to_string(),
-            output: spec.output_inside().display().to_string(),
+            directory: setting.directory.display().to_string(),
+            output: setting.output.display().to_string(),
             date: jiff::ZonedDateTime::now().date().to_string(),
-            isolated: spec.backend.isolates(),
-            has_image: spec.image.is_some(),
-            in_place: self.flags.in_place && spec.vm.is_none(),
+            isolated: setting.backend.isolates(),
+            has_image: setting.has_image,
+            in_place: self.flags.in_place && !setting.backend.is_machine(),
             awaits_plan: self.awaits_plan(),
             is_repository: running.is_repository,
-            has_network: !spec.network.is_sealed,
-            secrets: own
-                .map(|(name, secret)| {
-                    (secret.variable(name), secret.rules().iter().map(Rule::to_string).collect())
-                })
-                .collect(),
+            has_network: setting.has_network,
+            secrets: setting.secrets.into_iter().map(|(_, variable, rules)| (variable, rules)).collect(),
         };
-        let placeholder = gate.placeholder(SEARCH_SECRET).map(str::to_owned);
+        let placeholder = setting.search_placeholder;
+        let pointers =
+            running.pointers.clone().map(|text| Instructions { file: "steading.toml".into(), text });
         let search = self.config.search().filter(|_| place.has_network);
         let search = search
             .map(|search| search.url().map(|url| Search { engine: search.engine, url, placeholder }))
@@ -270,7 +337,7 @@ impl<'a> Engagement<'a> {
         let mut tools = self.config.tools;
         tools.plan |= place.awaits_plan;
         Ok(Task {
-            instructions: running.project.instructions(),
+            instructions: running.project.instructions().into_iter().chain(pointers).collect(),
             tools,
             place,
             search,
@@ -312,6 +379,16 @@ pub fn recall<'a>(
     if flags.in_place && !earlier.in_place {
         let what = format!("session {} works on a copy, so it cannot go on in place", session.id);
         return Err(bad_usage(diagnostic::problem(what, "`steading apply` brings its changes here")));
+    }
+    let within = session
+        .within
+        .as_ref()
+        .map(|id| Named::with_id(home, id).context("the session's sandbox has been removed"))
+        .transpose()?;
+    earlier.within = within.map(|named| named.name);
+    if flags.within.is_some() && flags.within != earlier.within {
+        let what = format!("session {} cannot move to another sandbox", session.id);
+        return Err(bad_usage(diagnostic::problem(what, "leave out --in")));
     }
     let mut engagement = Engagement::new(home, agent, flags.anchored()?.over(earlier), Some(model), json)?;
     let model = &engagement.mind.model;

@@ -1,6 +1,7 @@
 //! The `steading` executable: the command line on the host, and the guest inside a sandbox.
 
 mod asking;
+mod attendance;
 mod chat;
 mod cli;
 mod commands;
@@ -10,6 +11,7 @@ mod ending;
 mod engagement;
 mod home;
 mod mount;
+mod named;
 mod network;
 mod person;
 mod project_file;
@@ -37,7 +39,7 @@ fn main() -> ExitCode {
         return finish(guest::main(&arguments).map(|()| status::DONE), status::FAILED, status::FAILED);
     }
     // Every other code could be the command's own.
-    let (failed, bad_usage) = if first == "exec" {
+    let (failed, bad_usage) = if first == "exec" || first == "ssh" || first == "attach" {
         (status::EXEC_FAILED, status::EXEC_FAILED)
     } else {
         (status::FAILED, status::BAD_USAGE)
@@ -64,6 +66,7 @@ fn finish(result: anyhow::Result<u8>, failed: u8, bad_usage: u8) -> ExitCode {
     ExitCode::from(match result {
         Ok(status) => status,
         Err(error) if error.is::<screen::ReaderGone>() => status::DONE,
+        Err(error) if error.is::<ending::Interrupted>() => status::INTERRUPTED,
         Err(error) => {
             let status = if error.is::<BadUsage>() { bad_usage } else { failed };
             screen::report(&ending::unmarked(error));

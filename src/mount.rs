@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use sandbox::{Access, Mount};
 use serde::{Deserialize, Serialize};
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct NamedMount {
     pub source: PathBuf,

@@ -32,6 +32,8 @@ pub struct Wiring {
     values: Vec<(String, Option<SecretString>)>,
     tariffs: broker::model::Tariffs,
     pub caps: Caps,
+    /// Whether anybody can ever be asked.
+    pub has_person: bool,
 }
 
 /// What the rules are made from, again whenever one of their files changes.
@@ -88,7 +90,15 @@ impl Wiring {
         let values = policy.secrets.iter().map(value).collect::<Result<_>>()?;
         let settings = config.upstream(&home.settings);
         let (tariffs, caps) = (config.catalog(&home.settings).tariffs(), config.limits.caps());
-        Ok(Self { inputs, policy, upstream: (Upstream::new(&settings)?, settings), values, tariffs, caps })
+        Ok(Self {
+            inputs,
+            policy,
+            upstream: (Upstream::new(&settings)?, settings),
+            values,
+            tariffs,
+            caps,
+            has_person: terminal::has_person(),
+        })
     }
 
     pub fn forbid_writes(&mut self) {
@@ -96,7 +106,7 @@ impl Wiring {
     }
 
     pub fn open(self, home: &Home, session: &store::Session) -> Result<(Gate, mpsc::Receiver<Notice>)> {
-        let Self { mut inputs, policy, upstream, values, tariffs, caps } = self;
+        let Self { mut inputs, policy, upstream, values, tariffs, caps, has_person } = self;
         let store = home.store()?;
         let mut seen = inputs.stamp(&store);
         let reload = move |store: &Store| {
@@ -113,7 +123,7 @@ impl Wiring {
             secrets: values,
             caps,
             tariffs,
-            person: terminal::has_person().then(|| Discovery::new(home.account.home.clone())),
+            person: has_person.then(|| Discovery::new(home.account.home.clone())),
             data: home.data.clone(),
             settings_folder: home.settings.clone(),
         })

@@ -6,11 +6,14 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use broker::policy::{Host, Mode, Rule, Size};
 use sandbox::Backend;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use store::Store;
 
+use crate::cli::Grants;
 use crate::config;
+use crate::ending::unmarked;
 use crate::mount::NamedMount;
+use crate::named::{Port, check_name};
 
 const MOST_BYTES: u64 = 64 << 10;
 
@@ -20,8 +23,35 @@ const MOST_BYTES: u64 = 64 << 10;
 pub struct ProjectFile {
     /// The names of the user's secrets that its sandboxes get.
     pub secrets: Vec<String>,
+    /// Documents that every agent is told to read, from the root.
+    pub context: Vec<String>,
     pub sandbox: Sandbox,
     pub network: Network,
+    pub repositories: Vec<Repository>,
+}
+
+/// One that is cloned into a named sandbox. It is stored, so this shape may only grow.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Repository {
+    pub url: String,
+    pub branch: Option<String>,
+    name: Option<String>,
+}
+
+impl Repository {
+    /// That of its folder in the project's root.
+    pub fn name(&self) -> &str {
+        let last = || {
+            self.url
+                .trim_end_matches('/')
+                .rsplit(['/', ':'])
+                .next()
+                .unwrap_or_default()
+                .trim_end_matches(".git")
+        };
+        self.name.as_deref().unwrap_or_else(last)
+    }
 }
 
 #[derive(Debug, Clone, Default, Deserialize)]
@@ -34,6 +64,10 @@ pub struct Sandbox {
     pub image: Option<String>,
     pub cpus: Option<NonZeroU32>,
     pub disk: Option<Size>,
+    pub packages: Vec<String>,
+    /// These two are for named sandboxes.
+    pub setup: Vec<String>,
+    pub ports: Vec<Port>,
 }
 
 #[derive(Debug, Clone, Default, Deserialize)]
@@ -77,7 +111,43 @@ impl ProjectFile {
             file.sandbox.backend.is_none_or(Backend::isolates),
             "a project cannot choose the host back end"
         );
+        for (place, repository) in file.repositories.iter().enumerate() {
+            let name = repository.name();
+            check_name(name).map_err(unmarked).context("a repository needs a `name`")?;
+            ensure!(
+                file.repositories[..place].iter().all(|other| other.name() != name),
+                "two repositories are called {name}; give one a `name`"
+            );
+            let url = &repository.url;
+            ensure!(
+                sandbox::secret_files::without_userinfo(url) == *url,
+                "the URL of {name} holds a login; name a secret under `secrets` instead"
+            );
+        }
         Ok(file)
+    }
+
+    /// Beside the flags', for a named sandbox: its secrets, and reading the repositories that it is to clone.
+    pub fn lasting_grants(&self) -> Grants {
+        let over_http = self.repositories.iter().filter(|repository| repository.url.starts_with("http"));
+        let allow = over_http
+            .flat_map(|repository| format!("READ {}/**", repository.url.trim_end_matches('/')).parse());
+        Grants { allow: allow.collect(), secrets: self.secrets.clone() }
+    }
+
+    /// What an agent is told of the context documents, and of the `clones` in its sandbox.
+    pub fn pointers(&self, clones: &[Repository]) -> Option<String> {
+        let names: Vec<_> = clones.iter().map(|clone| format!("{}/", clone.name())).collect();
+        let documents = (!self.context.is_empty()).then(|| {
+            format!("Before you work, read these, from the project's root: {}", self.context.join(", "))
+        });
+        let clones = (!names.is_empty()).then(|| {
+            format!(
+                "These folders are repositories of their own, and may have their own AGENTS.md: {}",
+                names.join(", ")
+            )
+        });
+        [documents, clones].into_iter().flatten().reduce(|first, second| format!("{first}\n{second}"))
     }
 
     /// A file that is not trusted is not even parsed.

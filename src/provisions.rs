@@ -22,8 +22,9 @@ use crate::cli::Grants;
 use crate::config::{self, Config};
 use crate::ending::bad_usage;
 use crate::home::Home;
+use crate::named::Named;
 use crate::resources::Resources;
-use crate::session::Errand;
+use crate::session::{Errand, Steps};
 
 #[derive(Clone, Copy)]
 pub struct Provisions<'a> {
@@ -52,13 +53,25 @@ impl Provisions<'_> {
         image: Option<&str>,
         resources: Resources,
     ) -> Result<Equipment> {
+        self.equip_for(backend, image.or(backend.is_machine().then_some(DEFAULT_IMAGE)), &[], resources).await
+    }
+
+    /// The `packages` are added to the image, which is built once for each list.
+    pub async fn equip_for(
+        self,
+        backend: Backend,
+        image: Option<&str>,
+        packages: &[String],
+        resources: Resources,
+    ) -> Result<Equipment> {
         // What is quick to find wanting comes before what takes minutes.
         resources.check(backend).map_err(bad_usage)?;
         if backend.is_machine() {
             self.monitor(backend).await?;
         }
-        let image = match image.or(backend.is_machine().then_some(DEFAULT_IMAGE)) {
-            Some(name) => Some(self.image(name).await?),
+        let image = match image {
+            Some(name) if packages.is_empty() => Some(self.image(name).await?),
+            Some(name) => Some(Box::pin(self.with_packages(name, packages)).await?),
             None => None,
         };
         self.equip_with(backend, image, resources).await
@@ -119,6 +132,27 @@ impl Provisions<'_> {
         shelf.name(name, &image).map(|()| image)
     }
 
+    /// It gets a name, so that it is kept.
+    async fn with_packages(self, base: &str, packages: &[String]) -> Result<Image> {
+        let recipe = Recipe { base: Some(base.to_owned()), packages: packages.to_vec(), ..Recipe::default() };
+        recipe.check().map_err(bad_usage)?;
+        let name = format!("{base}-with-{:.8}", recipe.key(None)?);
+        let _turn = take_turn(&self.vm_folder().join("packages.lock"), "an image")?;
+        let build = Build {
+            name: &name,
+            recipe,
+            backend: Backend::Bwrap,
+            grants: &Grants::default(),
+            is_fresh: false,
+            is_shown: false,
+        };
+        let image = self
+            .build(build)
+            .await
+            .with_context(|| format!("could not add {} to the image {base}", packages.join(", ")))?;
+        self.shelf().name(&name, &image).map(|()| image)
+    }
+
     pub async fn pull(self, reference: &str) -> Result<Image> {
         self.shelf()
             .pull(reference, &self.downloads()?)
@@ -133,7 +167,8 @@ impl Provisions<'_> {
         let image_of = |session: &store::Session| {
             Storage::new(self.home.session_folder(&session.id)).manifest().ok()??.image
         };
-        self.shelf().sweep(&unsaved.iter().filter_map(image_of).collect::<Vec<_>>())
+        let lasting = Named::all(self.home).into_iter().flat_map(|named| named.images());
+        self.shelf().sweep(&unsaved.iter().filter_map(image_of).chain(lasting).collect::<Vec<_>>())
     }
 
     pub fn kernel_place(self) -> Kernel {
@@ -211,8 +246,8 @@ impl Provisions<'_> {
         let equipment = self.equip_with(Backend::Bwrap, image, Resources::default()).await?;
         let (mut package, _progress) =
             (tempfile::tempfile_in(&self.home.data)?, Progress::waiting("Downloading a kernel"));
-        let download = async |errand: &mut Errand<'_>| {
-            errand.run("download", apt::kernel(), |bytes| Ok(package.write_all(bytes)?)).await
+        let download = async |steps: Steps<'_>| {
+            steps.run("download", apt::kernel(), |bytes| Ok(package.write_all(bytes)?)).await
         };
         Errand::carry_out(self, "download a kernel", equipment, &Grants::default(), download).await?;
         package.rewind()?;

@@ -20,7 +20,7 @@ const MOST_DISK: u64 = 8 << 40;
 /// Firecracker's limit.
 const MOST_CPUS: u32 = 32;
 
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Resources {
     memory: Option<Size>,
     processes: Option<NonZeroU64>,

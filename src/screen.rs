@@ -93,6 +93,13 @@ impl Page {
         self
     }
 
+    /// Ends the modes that a program which goes on elsewhere has left on.
+    pub fn leave_program(&mut self, has_own_screen: bool) -> &mut Self {
+        self.text += if has_own_screen { "\x1b[?1049l" } else { "" };
+        self.text += "\x1b[0m\x1b[?25h\x1b[?1l\x1b>\x1b[?1000l\x1b[?1002l\x1b[?1003l\x1b[?1006l\x1b[?2004l\n";
+        self
+    }
+
     pub fn ring(&mut self) -> &mut Self {
         self.text.push('\x07');
         self

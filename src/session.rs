@@ -1,10 +1,13 @@
 //! A session on the host: its record in the log, its folder, and the lock that says who is using it.
 
 mod blueprint;
+mod choices;
 mod errand;
 mod lookup;
 mod recovery;
 mod running;
+mod setting;
+mod steps;
 
 use std::cell::{Cell, RefCell, RefMut};
 use std::fs::{File, TryLockError};
@@ -12,21 +15,28 @@ use std::io::ErrorKind;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use broker::Gate;
 use diagnostic::problem;
 use sandbox::Backend;
+use sandbox::vm::Logs;
 use store::{Event, Store, Work};
-use workspace::{Project, Storage};
+use workspace::{Filled, Project, Storage};
 
 pub use self::blueprint::Blueprint;
+pub use self::choices::Choices;
 pub use self::errand::Errand;
 pub use self::lookup::{Lookup, current_project};
-pub use self::running::Running;
+pub use self::running::{Running, open_gate};
+pub use self::setting::Setting;
+pub use self::steps::Steps;
 use crate::home::Home;
 use crate::screen::Live;
+use crate::screen::text::some_of;
 
 /// No vowels, so that no id is a word; nothing that looks like something else.
 const ID_ALPHABET: &[u8] = b"23456789bcdfghjkmnpqrstvwxz";
 const ID_LENGTH: usize = 7;
+const MOST_WARNINGS: usize = 20;
 pub const TITLE_CHARACTERS: usize = 200;
 
 pub struct Session<'a> {
@@ -40,7 +50,7 @@ pub struct Session<'a> {
     /// The ignored files that its last sandbox made, until the model has been told that they are gone.
     pub lost: Cell<Vec<String>>,
     /// The kernel frees it when the process dies, so it cannot go stale.
-    _lock: File,
+    _lock: Option<File>,
 }
 
 /// What a session with an agent records, so that it can go on later.
@@ -67,16 +77,7 @@ impl<'a> Session<'a> {
             &project.root.to_string_lossy(),
             &title,
         )?;
-        Ok(Self {
-            home,
-            store,
-            summary,
-            storage: Storage::new(home.session_folder(&id)),
-            screen: screen.into(),
-            is_resumed: false,
-            lost: Cell::default(),
-            _lock: lock,
-        })
+        Ok(Self::of(home, store, summary, screen, Some(lock)))
     }
 
     /// Takes over a session that is not running.
@@ -85,19 +86,35 @@ impl<'a> Session<'a> {
         let busy = || {
             problem(format!("session {id} is still running"), "wait for it to end, or stop it with Ctrl-C")
         };
-        let lock = lock(folder.clone())?.ok_or_else(busy)?;
+        let lock = lock(folder)?.ok_or_else(busy)?;
         // Read under the lock: whoever held it may have just changed the session.
         let summary = Lookup { home, store }.named(id)?;
-        Ok(Self {
+        Ok(Self::of(home, store, summary, Live::new(false, true), Some(lock)))
+    }
+
+    /// For adding to the log of a named sandbox, whose supervisor has the session.
+    pub fn beside(home: &'a Home, store: &'a Store, id: &str) -> Result<Self> {
+        Ok(Self::of(home, store, Lookup { home, store }.named(id)?, Live::new(false, true), None))
+    }
+
+    fn of(
+        home: &'a Home,
+        store: &'a Store,
+        summary: store::Session,
+        screen: Live,
+        lock: Option<File>,
+    ) -> Self {
+        let storage = Storage::new(home.session_folder(&summary.id));
+        Self {
             home,
             store,
             summary,
-            storage: Storage::new(folder),
-            screen: Live::new(false, true).into(),
+            storage,
+            screen: screen.into(),
             is_resumed: false,
             lost: Cell::default(),
             _lock: lock,
-        })
+        }
     }
 
     pub fn id(&self) -> &str {
@@ -127,7 +144,8 @@ impl<'a> Session<'a> {
 
     /// For an event that says what has become of the session's changes.
     pub fn record(&mut self, event: Event) -> Result<()> {
-        self.summary.work = event.work().unwrap_or(self.summary.work);
+        self.summary.work =
+            event.work().filter(|_| self.summary.within.is_none()).unwrap_or(self.summary.work);
         self.log(event).map(drop)
     }
 
@@ -138,7 +156,7 @@ impl<'a> Session<'a> {
         Ok(record.sequence)
     }
 
-    fn begin(&mut self, backend: Backend, purpose: Option<Purpose>, in_place: bool) -> Result<()> {
+    pub fn begin(&mut self, backend: Backend, purpose: Option<Purpose>, in_place: bool) -> Result<()> {
         let (session, project, sandbox) =
             (self.id().to_owned(), self.summary.project.clone(), backend.name().to_owned());
         self.record(match purpose {
@@ -148,6 +166,38 @@ impl<'a> Session<'a> {
                 Event::Started { session, project, sandbox, model, in_place, flags }
             }
         })
+    }
+
+    /// What the user should know of a workspace that has just been filled.
+    pub fn tell_of(
+        &self,
+        Filled { withheld, tracked_secrets, warnings, to_install, .. }: &Filled,
+    ) -> Result<()> {
+        if !withheld.is_empty() {
+            self.note(format!(
+                "withheld as likely secrets: {} (--include PATH lets one in)",
+                some_of(withheld)
+            ))?;
+        }
+        if !tracked_secrets.is_empty() {
+            self.warn(format!(
+                "likely secrets are tracked by git, so the sandbox can read them: {}",
+                some_of(tracked_secrets)
+            ))?;
+        }
+        if !to_install.is_empty() {
+            let list = to_install[..to_install.len().min(MOST_WARNINGS)].join("\n");
+            self.note(format!("the image has its own toolchains, so these need installing again:\n{list}"))?;
+        }
+        warnings.iter().take(MOST_WARNINGS).cloned().try_for_each(|warning| self.warn(warning))
+    }
+
+    /// A virtual machine's, without any secret.
+    pub fn record_logs(&mut self, logs: &Logs, gate: &Gate) {
+        for (source, mut text) in logs.texts() {
+            gate.scrub(&mut text);
+            let _ = self.record(Event::MachineLog { source: source.into(), text });
+        }
     }
 
     pub fn note(&self, text: String) -> Result<()> {

@@ -12,7 +12,7 @@ use sandbox::secret_files::{self, Among};
 
 use crate::cli::Grants;
 use crate::home::Home;
-use crate::session::Running;
+use crate::session::{Running, Setting};
 
 const MOST_BYTES: u64 = 256 << 10;
 const PROJECT_FOLDERS: [&str; 2] = [".claude/skills", ".agents/skills"];
@@ -91,11 +91,11 @@ impl Skills {
         self.skills.get(&name.to_lowercase()).ok_or_else(|| format!("there is no skill named {name:?}"))
     }
 
-    pub fn instructions(&self, skill: &Skill, running: &Running<'_>) -> String {
+    pub fn instructions(&self, skill: &Skill, setting: &Setting) -> String {
         let folder = match &skill.place {
             Place::BuiltIn => return skill.body.clone(),
-            Place::Host(_) => shelf(running).join(&skill.name),
-            Place::Project(folder) => running.root_inside.join(folder),
+            Place::Host(_) => shelf(setting).join(&skill.name),
+            Place::Project(folder) => setting.root.join(folder),
         };
         format!("{}\n\n[The files that it names are in {}]", skill.body, folder.display())
     }
@@ -105,9 +105,10 @@ impl Skills {
         if self.is_delivered.replace(true) {
             return Ok(());
         }
+        let shelf = shelf(&running.setting()?);
         let own = |skill: &Skill| {
             if let Place::Host(folder) = &skill.place {
-                Some((folder.clone(), shelf(running).join(&skill.name)))
+                Some((folder.clone(), shelf.join(&skill.name)))
             } else {
                 None
             }
@@ -129,8 +130,8 @@ impl Skills {
     }
 }
 
-fn shelf(running: &Running<'_>) -> PathBuf {
-    running.spec.temporary_inside().join("steading/skills")
+fn shelf(setting: &Setting) -> PathBuf {
+    setting.temporary.join("steading/skills")
 }
 
 /// With a `root`, the skill is a project's, whose links must not lead the model to anything outside it.

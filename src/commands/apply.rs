@@ -1,13 +1,17 @@
 //! `steading apply`
 
+mod lasting;
+
 use std::cmp::Reverse;
 
 use anyhow::{Context, Result};
 use diagnostic::{Advise, Hint, problem};
 use serde_json::json;
 use store::{Event, Filter, Store, Work};
-use workspace::{Applied, Checkpoint, Conflicts, Hazard, Storage};
+use wire::path::RelativePath;
+use workspace::{Applied, Change, Checkpoint, Conflicts, Hazard, Storage};
 
+pub use self::lasting::{named_with_work, nothing_in};
 use super::diff::{describe, verb};
 use crate::cli::Apply;
 use crate::home::Home;
@@ -23,9 +27,17 @@ const FILES_LISTED: usize = 100;
 pub async fn run(home: &Home, flags: Apply, json: bool) -> Result<()> {
     let store = home.store()?;
     if flags.undo {
-        return undo(home, &store, flags.session.as_deref(), json).await;
+        return match lasting::last_applied(home, &store, &flags.of).await? {
+            Some(named) => lasting::undo(&named, &store, flags.of.repository.as_deref(), json),
+            None => undo(home, &store, flags.of.session.as_deref(), json).await,
+        };
     }
-    let Some(mut session) = unapplied(home, &store, flags.session.as_deref()).await? else { return Ok(()) };
+    if let Some(named) = named_with_work(home, &store, &flags.of).await? {
+        return lasting::apply(&named, &store, flags.of.repository.as_deref(), json).await;
+    }
+    let Some(mut session) = unapplied(home, &store, flags.of.session.as_deref()).await? else {
+        return Ok(());
+    };
     let id = session.id().to_owned();
     if session.summary.work == Work::Applied {
         return Page::progress().line(PLAIN, &format!("Session {id} is applied already.")).show();
@@ -52,7 +64,17 @@ pub fn land(session: &mut Session<'_>, checkpoint: &Checkpoint) -> Result<Applie
     session.record(Event::Applied { files: applied.changes.len(), commits: applied.commits.len() })?;
     session.store.sync()?;
 
-    let mut page = session.screen().fresh_line();
+    remark_on(&applied, &id, session.screen().fresh_line())?;
+    session.storage.remove_workspace()?;
+    let applies = applies(
+        session.home,
+        session.store.sessions(&Filter { work: Some(Work::Applied), ..Filter::default() })?,
+    );
+    applies.iter().skip(UNDOABLE_APPLIES).try_for_each(|(_, storage)| storage.remove_changes())?;
+    Ok(applied)
+}
+
+fn remark_on(applied: &Applied, id: &str, mut page: Page) -> Result<()> {
     for note in &applied.notes {
         page.labelled(CYAN.bold(), "note:", note);
     }
@@ -61,14 +83,7 @@ pub fn land(session: &mut Session<'_>, checkpoint: &Checkpoint) -> Result<Applie
             "{path} stays as it is, because it is withheld or ignored; `steading diff {id}` has the session's"
         ));
     }
-    warn_of(&applied.hazards, &mut page).show()?;
-    session.storage.remove_workspace()?;
-    let applies = applies(
-        session.home,
-        session.store.sessions(&Filter { work: Some(Work::Applied), ..Filter::default() })?,
-    );
-    applies.iter().skip(UNDOABLE_APPLIES).try_for_each(|(_, storage)| storage.remove_changes())?;
-    Ok(applied)
+    warn_of(&applied.hazards, &mut page).show()
 }
 
 async fn undo(home: &Home, store: &Store, name: Option<&str>, json: bool) -> Result<()> {
@@ -181,15 +196,19 @@ fn list(id: &str, applied: &Applied, json: bool) -> Result<()> {
         let review: Vec<_> = review.collect();
         return page.json(&json!({ "session": id, "files": files, "commits": applied.commits, "skipped": skipped, "review": review }))?.show();
     }
-    for change in applied.changes.iter().take(FILES_LISTED) {
-        let verb = if applied.combined.contains(&change.path) { "merged" } else { verb(change) };
-        page.labelled(GREEN, &format!("{verb:>7}"), &change.path.to_string());
-    }
-    if applied.changes.len() > FILES_LISTED {
-        page.line(DIM, &format!("        and {} more", applied.changes.len() - FILES_LISTED));
-    }
+    list_changes(&applied.changes, &applied.combined, &mut page);
     for commit in &applied.commits {
         page.labelled(GREEN, " commit", commit);
     }
     page.show()
+}
+
+pub fn list_changes(changes: &[Change], combined: &[RelativePath], page: &mut Page) {
+    for change in changes.iter().take(FILES_LISTED) {
+        let verb = if combined.contains(&change.path) { "merged" } else { verb(change) };
+        page.labelled(GREEN, &format!("{verb:>7}"), &change.path.to_string());
+    }
+    if changes.len() > FILES_LISTED {
+        page.line(DIM, &format!("        and {} more", changes.len() - FILES_LISTED));
+    }
 }

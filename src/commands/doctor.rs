@@ -17,6 +17,7 @@ use crate::cli::Doctor;
 use crate::config::Config;
 use crate::ending::status;
 use crate::home::Home;
+use crate::named::{self, Named, State};
 use crate::provisions::{Equipment, Provisions};
 use crate::resources::Resources;
 use crate::screen::text::counted;
@@ -80,6 +81,10 @@ pub async fn run(home: &Home, flags: Doctor, json: bool) -> Result<u8> {
         .map(|model| format!("{} (set up; no request was made)", model.name()));
     checks.report("model", if config.model.is_some() { Need::Required } else { Need::Optional }, model)?;
     checks.report("sessions", Need::Optional, sessions(home, flags.fix).await)?;
+
+    if !Named::all(home).is_empty() {
+        checks.report("named", Need::Optional, sandboxes(home, flags.fix).await)?;
+    }
 
     // A VMM is confined by bubblewrap too.
     if can_confine && flags.backend.is_none_or(Backend::is_machine) {
@@ -199,4 +204,28 @@ async fn sessions(home: &Home, fix: bool) -> Result<String> {
         Session::claim(home, &store, &session.id)?.settle().await?;
     }
     Ok(format!("{} with unapplied changes, in {}", having(Work::Unapplied)?.len(), home.data.display()))
+}
+
+/// A sandbox that crashed keeps its files, so only what is of no use to anyone is cleared away.
+async fn sandboxes(home: &Home, fix: bool) -> Result<String> {
+    let (store, mut troubled) = (home.store()?, Vec::new());
+    for Named { name, .. } in Named::all(home) {
+        let _turn = fix.then(|| named::take_turn(home, &name)).transpose()?;
+        let Some(named) = Named::find(home, &name) else { continue };
+        match named.state_in(&store)? {
+            State::Unfinished if fix => named.remove(&store).await?,
+            State::Crashed if fix => named.note_stopped(&store).await?,
+            State::Unfinished | State::Crashed => troubled.push(name),
+            _ if fix => named.clear_draft(),
+            _ => {}
+        }
+    }
+    if !troubled.is_empty() {
+        let what = format!("crashed, or not finished: {}", screen::text::some_of(&troubled));
+        return Err(problem(
+            what,
+            "`steading up NAME` recovers one, and `steading doctor --fix` clears what is left",
+        ));
+    }
+    Ok(format!("{} in order", Named::all(home).len()))
 }

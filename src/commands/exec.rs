@@ -1,35 +1,39 @@
-//! `steading exec`
+//! `steading exec`, `ssh` and `attach`
 
 use std::ffi::OsString;
 use std::io::{self, IsTerminal};
 
 use anyhow::{Context, Result};
-use sandbox::Sandbox;
+use diagnostic::problem;
 use store::Event;
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
 use wire::Open;
-use wire::frame::{self, Channel, Frame};
-use wire::limits::CHUNK_BYTES;
-use wire::process::{Command, Exit, Id, Terminal};
+use wire::process::{Census, Command, Id, Terminal};
 
-use crate::asking::Sharing;
-use crate::cli::Exec;
+use crate::asking::Asker;
+use crate::attendance::{ALSO_PASSED, Program, attend};
+use crate::cli::{Attach, Exec, SandboxFlags, Ssh};
 use crate::ending::{Ending, status};
 use crate::home::Home;
+use crate::named::calls::{Visit, Visiting};
+use crate::named::{Named, ssh};
 use crate::person::Person;
 use crate::provisions::Provisions;
-use crate::screen::Live;
-use crate::screen::outlet::{Kind, Outlet};
+use crate::screen::{DIM, Live, PLAIN, Page};
 use crate::session::{Blueprint, Running, Session};
 use crate::signals::{STOPPING, Signals};
-use crate::terminal::{self, Keyboard, RawMode};
+use crate::terminal;
 
-const PROGRAM: Id = Id(0);
-const ALSO_PASSED: &[i32] = &[libc::SIGQUIT, libc::SIGUSR1, libc::SIGUSR2, libc::SIGWINCH];
-/// A program may ignore a request to stop, but not this many.
-const STOPS_BEFORE_FORCE: u32 = 3;
+/// They describe this terminal, which is not the one that the sandbox was started from.
+const TERMINAL_VARIABLES: [&str; 2] = ["TERM", "COLORTERM"];
 
 pub async fn run(home: &Home, flags: Exec, json: bool) -> Result<u8> {
+    if let Some(name) = &flags.sandbox.within {
+        let (named, visiting, command) = enter(home, name, &flags.sandbox, flags.command).await?;
+        return match flags.detach {
+            true => detach(&named, &visiting, command, json).await,
+            false => attend_inside(&named, visiting, Program::New(command), json).await,
+        };
+    }
     let config = home.config()?;
     let mut blueprint = Blueprint::new(home, &config, &flags.sandbox, false)?;
     let equipment = blueprint.equip(Provisions { home, config: &config }).await?;
@@ -53,7 +57,7 @@ pub async fn run(home: &Home, flags: Exec, json: bool) -> Result<u8> {
         let ending = tokio::select! {
             biased;
             failed = running.attend_questions(&Person::Watching) => failed.map(|never| match never {}),
-            ending = attend(sandbox, flags.command, &mut signals, &sharing, json) => ending,
+            ending = attend(sandbox, Program::New(Command { arguments: flags.command, ..Command::default() }), &mut signals, &sharing, json) => ending,
         };
         sharing.raw.take();
         match ending {
@@ -65,101 +69,98 @@ pub async fn run(home: &Home, flags: Exec, json: bool) -> Result<u8> {
     running.finish(ending, &mut signals, status::EXEC_FAILED).await
 }
 
-/// Stands between the user and the program until it ends. An I/O error is the link's.
-async fn attend(
-    sandbox: &Sandbox,
+pub async fn ssh(home: &Home, Ssh { name, command, proxy }: Ssh, json: bool) -> Result<u8> {
+    if proxy {
+        return Named::open(home, &name)?.serve_ssh().await.map(|()| status::DONE);
+    }
+    let line = (!command.is_empty()).then(|| command.join(" ".as_ref()));
+    let words = if command.is_empty() { vec!["ssh".into()] } else { command };
+    let (named, visiting, command) = enter(home, &name, &SandboxFlags::default(), words).await?;
+    attend_inside(&named, visiting, Program::New(Command { arguments: ssh::shell(line), ..command }), json)
+        .await
+}
+
+pub async fn attach(home: &Home, Attach { name, job }: Attach, json: bool) -> Result<u8> {
+    let named = Named::open(home, &name)?;
+    let visiting = named.visit(Visit { is_attended: terminal::has_person(), ..Visit::default() }).await?;
+    let Census { mut jobs, .. } = visiting.sandbox.ask(&Open::Census).await?;
+    jobs.retain(|known| job.is_none_or(|number| known.id == Id(number)));
+    let none = || {
+        let which = job.map_or("detached program".to_owned(), |number| format!("job {number}"));
+        problem(
+            format!("{name} has no {which}"),
+            format!("`steading exec --in {name} --detach -- COMMAND` starts one"),
+        )
+    };
+    let id = jobs.iter().max_by_key(|job| (job.exit.is_none(), job.id)).ok_or_else(none)?.id;
+    attend_inside(&named, visiting, Program::Job(id), json).await
+}
+
+async fn enter<'a>(
+    home: &'a Home,
+    name: &str,
+    flags: &SandboxFlags,
     arguments: Vec<OsString>,
-    signals: &mut Signals,
-    sharing: &Sharing,
-    json: bool,
-) -> Result<Ending> {
-    let is_attached = !json && io::stdin().is_terminal() && io::stdout().is_terminal();
-    let terminal = is_attached
-        .then(|| Terminal { size: terminal::size(io::stdout()), takes_errors: io::stderr().is_terminal() });
-    sharing.raw.replace(
-        is_attached.then(RawMode::enter).transpose().ok().context("could not take over the terminal")?,
+) -> Result<(Named<'a>, Visiting, Command)> {
+    let (named, allow) = (Named::open(home, name)?, flags.grants.allow.clone());
+    crate::network::check_plain_rules(&allow)?;
+    let command = Some(arguments.iter().map(|word| word.to_string_lossy().into_owned()).collect());
+    let visiting = named
+        .visit(Visit { command, is_attended: terminal::has_person(), allow, takes_brief: false })
+        .await?;
+    visiting.setting.check(flags, name)?;
+    let variables = TERMINAL_VARIABLES
+        .iter()
+        .flat_map(|&name| std::env::var(name).map(|value| (name.to_owned(), value)))
+        .collect();
+    let directory =
+        std::env::current_dir().ok().filter(|here| here.starts_with(&visiting.setting.root)).map(Into::into);
+    Ok((named, visiting, Command { id: sandbox::new_id(), arguments, terminal: None, variables, directory }))
+}
+
+async fn detach(named: &Named<'_>, visiting: &Visiting, mut command: Command, json: bool) -> Result<u8> {
+    command.terminal = Some(Terminal { size: terminal::size(io::stderr()), takes_errors: true });
+    let started: Result<Id, String> = visiting.sandbox.ask(&Open::Detach(command)).await?;
+    let (Id(job), name, mut page) = (started.map_err(anyhow::Error::msg)?, &named.name, Page::result());
+    if json {
+        page.json(&serde_json::json!({ "name": name, "job": job }))?
+    } else {
+        page.line(PLAIN, &job.to_string())
+    }
+    .show()?;
+    let advice = format!(
+        "`steading attach {name} {job}` returns to it, and Ctrl-] leaves it. `steading log {name} --follow` shows its output."
     );
-    let stream = sandbox.open(&Open::Exec(Command { id: PROGRAM, arguments, terminal })).await?;
-    let (from_guest, mut to_guest) = tokio::io::split(stream);
-
-    let input = async {
-        let _ = pass_input(&mut to_guest, sharing).await;
-        let _ = to_guest.shutdown().await;
-        std::future::pending().await
-    };
-    tokio::select! {
-        exit = relay(sandbox, from_guest, sharing, is_attached, json) => Ok(Ending::Exited(exit?.status())),
-        forced = pass_signals(sandbox, signals) => forced.map(|()| Ending::Interrupted),
-        never = input => never,
-    }
+    Page::progress().line(DIM, &advice).show().map(|()| status::DONE)
 }
 
-async fn pass_input(guest: &mut (impl AsyncWrite + Unpin), sharing: &Sharing) -> io::Result<()> {
-    if !io::stdin().is_terminal() {
-        return tokio::io::copy_buf(&mut BufReader::with_capacity(CHUNK_BYTES, tokio::io::stdin()), guest)
-            .await
-            .map(drop);
-    }
-    let keyboard = Keyboard::new()?;
-    loop {
-        keyboard.pressed().await?;
-        if sharing.prompt.borrow().is_some() {
-            tokio::task::yield_now().await;
-            continue;
-        }
-        match keyboard.take() {
-            keys if keys.is_empty() => return Ok(()),
-            keys => guest.write_all(&keys).await?,
-        }
-    }
-}
-
-/// Returns once the user has insisted on stopping.
-async fn pass_signals(sandbox: &Sandbox, signals: &mut Signals) -> Result<()> {
-    let mut stops = 0;
-    loop {
-        let signal = signals.next().await;
-        stops += u32::from(STOPPING.contains(&signal));
-        let request = match signal {
-            _ if stops == STOPS_BEFORE_FORCE => return Ok(()),
-            libc::SIGWINCH => Open::Resize { process: PROGRAM, size: terminal::size(io::stdout()) },
-            _ => Open::Signal { process: PROGRAM, signal },
-        };
-        sandbox.open(&request).await?;
-    }
-}
-
-async fn relay(
-    sandbox: &Sandbox,
-    mut guest: impl AsyncRead + Unpin,
-    sharing: &Sharing,
-    is_attached: bool,
+async fn attend_inside(
+    named: &Named<'_>,
+    Visiting { sandbox, notices, .. }: Visiting,
+    program: Program,
     json: bool,
-) -> Result<Exit> {
-    let kind = |is_terminal| match (json, is_terminal, is_attached) {
-        (true, ..) => Kind::Json,
-        (_, false, _) => Kind::Raw,
-        (_, true, true) => Kind::Attached,
-        (_, true, false) => Kind::Guarded,
+) -> Result<u8> {
+    let (mut signals, mut asker) =
+        (Signals::catch(&[STOPPING, ALSO_PASSED].concat())?, Asker::of_supervisor(notices));
+    let (sharing, is_job) = (asker.sharing.clone(), matches!(program, Program::Job(_)));
+    let asking = async {
+        // Most commands are done without the log ever being opened here.
+        asker.until_needed().await;
+        let store = named.home.store()?;
+        asker.attend(&Session::beside(named.home, &store, &named.id)?, &Person::Watching).await
     };
-    let mut output = Outlet::new("stdout", tokio::io::stdout(), kind(io::stdout().is_terminal()));
-    let mut errors = Outlet::new("stderr", tokio::io::stderr(), kind(io::stderr().is_terminal()));
-    loop {
-        let (channel, written) = match frame::receive_frame(&mut guest)
-            .await?
-            .ok_or(io::Error::other("the link closed"))?
-        {
-            Frame::Message(exit) => return Ok(exit),
-            Frame::Data(channel @ Channel::Output, bytes) => (channel, output.write(&bytes, sharing).await),
-            Frame::Data(channel @ Channel::Errors, bytes) => (channel, errors.write(&bytes, sharing).await),
-        };
-        match written {
-            // The program learns of it as it would have without us.
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
-                sandbox.open(&Open::HangUp { process: PROGRAM, channel }).await?;
-            }
-            Err(error) => anyhow::bail!("could not write the command's output: {error}"),
-            Ok(()) => {}
+    let ending = tokio::select! {
+        biased;
+        ending = attend(&sandbox, program, &mut signals, &sharing, json) => ending,
+        failed = asking => failed.map(|never| match never {}),
+    };
+    if sharing.raw.take().is_some() && is_job && io::stderr().is_terminal() {
+        Page::progress().leave_program(sharing.is_owned.get()).show()?;
+    }
+    match ending {
+        Err(error) if error.is::<io::Error>() => {
+            Err(error).context(format!("the sandbox {} has stopped", named.name))
         }
+        ending => ending?.into_result(),
     }
 }

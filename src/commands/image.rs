@@ -1,6 +1,7 @@
 //! `steading image`
 
 use std::io::{self, IsTerminal};
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -23,6 +24,7 @@ pub async fn run(home: &Home, command: ImageCommand, json: bool) -> Result<()> {
     let (name, image) = match command {
         ImageCommand::Ls => return list(provisions, json),
         ImageCommand::Rm { names } => return remove(provisions, &names),
+        ImageCommand::Export { name, archive } => return export(provisions, &name, archive.as_deref()).await,
         ImageCommand::Import { name, archive } => {
             checked(&name)?;
             (
@@ -79,6 +81,27 @@ fn import(provisions: Provisions<'_>, archive: &Path) -> Result<Image> {
         ));
     }
     provisions.shelf().import(file, metadata.is_file().then_some(metadata.len()), origin)
+}
+
+async fn export(provisions: Provisions<'_>, name: &str, archive: Option<&Path>) -> Result<()> {
+    let image = provisions.image(name).await?;
+    let Some(archive) = archive.filter(|archive| *archive != Path::new("-")) else {
+        ensure!(
+            !io::stdout().is_terminal(),
+            bad_usage(problem("an archive is not for a terminal", "name a file"))
+        );
+        return images::export(&image, name, io::BufWriter::new(io::stdout().lock()));
+    };
+    let whole = std::path::absolute(archive)?;
+    let draft = tempfile::Builder::new()
+        .permissions(PermissionsExt::from_mode(0o666))
+        .tempfile_in(whole.parent().unwrap_or(&whole))?;
+    images::export(&image, name, io::BufWriter::new(&draft))
+        .with_context(|| format!("could not export {name}"))?;
+    draft.persist(archive)?;
+    Page::progress()
+        .line(PLAIN, &format!("`steading image import {name} {}` takes it in.", archive.display()))
+        .show()
 }
 
 /// The flags add to the file. With neither, the name is that of one of our own.

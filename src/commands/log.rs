@@ -20,7 +20,8 @@ const COMPLETION_PATIENCE: jiff::SignedDuration = jiff::SignedDuration::from_sec
 pub async fn run(home: &Home, flags: Log, json: bool) -> Result<()> {
     let store = home.store()?;
     let lookup = Lookup { home, store: &store };
-    let session = lookup.named_or_latest(flags.session.as_deref())?;
+    flags.within.iter().try_for_each(|name| crate::named::Named::open(home, name).map(drop))?;
+    let session = lookup.named_or_latest(flags.within.as_deref().or(flags.session.as_deref()))?;
     if flags.receipt {
         return super::receipt::show(home, &store, &session, json);
     }

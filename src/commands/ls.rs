@@ -1,5 +1,7 @@
 //! `steading ls`
 
+mod sandboxes;
+
 use std::path::Path;
 
 use anyhow::Result;
@@ -15,8 +17,11 @@ const RECENT: usize = 20;
 const PROJECT_COLUMNS: usize = 20;
 const HEADINGS: [&str; 7] = ["SESSION", "AGE", "STATE", "CHANGES", "COST", "PROJECT", "TASK"];
 
-pub fn run(home: &Home, flags: Ls, json: bool) -> Result<()> {
-    let sessions = home.store()?.sessions(&Filter::default())?;
+pub async fn run(home: &Home, flags: Ls, json: bool) -> Result<()> {
+    let store = home.store()?;
+    let mut sessions = store.sessions(&Filter::default())?;
+    let has_sandboxes = sandboxes::list(home, &store, &sessions, json).await?;
+    sessions.retain(|session| session.within.as_ref() != Some(&session.id));
     let is_listed = |(rank, session): &(usize, &Session)| {
         flags.all || json || *rank < RECENT || matches!(session.work, Work::Unapplied | Work::Unknown)
     };
@@ -30,7 +35,11 @@ pub fn run(home: &Home, flags: Ls, json: bool) -> Result<()> {
         }
         return page.show();
     }
-    if listed.is_empty() {
+    if has_sandboxes && listed.is_empty() {
+        return Ok(());
+    } else if has_sandboxes {
+        page.line(PLAIN, "").show()?;
+    } else if listed.is_empty() {
         return Page::progress()
             .line(PLAIN, "There are no sessions yet. Start one with `steading run TASK`.")
             .show();
@@ -52,6 +61,7 @@ fn row(home: &Home, session: &Session) -> [String; 7] {
         Work::Unapplied => "unapplied",
         Work::Applied => "applied",
         Work::Discarded => "discarded",
+        Work::Lasting => "in sandbox",
     };
     let project = Path::new(&session.project).file_name().unwrap_or_default().to_string_lossy();
     [

@@ -43,6 +43,7 @@ pub async fn fork(home: &Home, flags: Fork, json: bool) -> Result<String> {
         directory: source.summary.folder.clone().into(),
     };
     let mut fork = Session::create(home, &store, &project, &source.summary.title, Live::new(false, true))?;
+    source.summary.within.iter().try_for_each(|sandbox| store.lodge(&mut fork.summary, sandbox))?;
     store.copy_events(&source.summary, &fork.summary)?;
     fork.log(Event::Forked { from: id.clone() })?;
     // What was applied is in the project, where the fork finds it too.
@@ -129,6 +130,12 @@ fn undo_summary(session: &Session<'_>) -> Result<String> {
 }
 
 fn go_back(session: &mut Session<'_>, to: i64, turns: usize) -> Result<()> {
+    if session.summary.within.is_some() {
+        return Err(problem(
+            "the session works in a named sandbox, whose files are not its alone",
+            "`steading snapshot` goes back there",
+        ));
+    }
     if history::is_in_place(session.store, &session.summary)? {
         return Err(problem("the session worked in place, so its files cannot go back", "git may have them"));
     }

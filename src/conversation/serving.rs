@@ -120,8 +120,10 @@ impl Conversation<'_> {
 
     /// A skill that needs more than the session has gets it only by the person's word.
     async fn load(&mut self, call: &Call, skill: &crate::skills::Skill) -> Result<Next> {
-        let mut text = self.stage.skills.instructions(skill, self.stage.running);
-        let lacking = skill.needs.without(self.stage.grants);
+        let setting = self.stage.running.setting()?;
+        let mut text = self.stage.skills.instructions(skill, &setting);
+        let mut lacking = skill.needs.without(self.stage.grants);
+        lacking.secrets.retain(|wanted| !setting.secrets.iter().any(|(name, ..)| name == wanted));
         if !lacking.is_empty() {
             let question = format!(
                 "The skill {} needs {}. Grant that to this session? (yes or no)",

@@ -1,7 +1,5 @@
 //! Subagents: conversations of their own in the same sandbox, side by side. Each ends in one short report.
 
-use std::sync::atomic::{AtomicU32, Ordering};
-
 use anyhow::{Result, anyhow, bail};
 use broker::Cap;
 use broker::model::{Transcript, excerpt};
@@ -19,7 +17,6 @@ use crate::ending::Ending;
 const AT_ONCE: usize = 8;
 const REPORT_BYTES: usize = 8000;
 const SCRIPT_OUTPUT_BYTES: usize = 2000;
-static WORKTREES: AtomicU32 = AtomicU32::new(0);
 
 /// The copy starts from the files as they are, committed or not. It prints the folder to work in.
 const BRANCH_OFF: &str = r#"folder=$TMPDIR/steading/$1; below=$(git rev-parse --show-prefix); cd "./$(git rev-parse --show-cdup)"
@@ -72,8 +69,7 @@ impl Conversation<'_> {
             is_subagent: true,
             ..self.task.clone()
         };
-        let worktree = (worktree == Some(true))
-            .then(|| format!("worktree-{}", WORKTREES.fetch_add(1, Ordering::Relaxed)));
+        let worktree = (worktree == Some(true)).then(|| format!("worktree-{:08x}", fastrand::u32(..)));
         if let Some(name) = &worktree {
             task.place.directory = self.script(BRANCH_OFF, name, git).await?;
         }
@@ -115,18 +111,10 @@ impl Conversation<'_> {
     }
 
     async fn script(&self, script: &str, worktree: &str, git: &Mutex<()>) -> Result<String> {
-        let (_turn, mut said) = (git.lock().await, Vec::new());
-        let hear = |_, bytes: &[u8]| {
-            said.extend(bytes.iter().take(SCRIPT_OUTPUT_BYTES - said.len()));
-            Ok(())
-        };
-        let exit = self
-            .stage
-            .running
-            .sandbox
-            .run(["/bin/sh", "-ec", script, "sh", worktree].map(str::to_owned).into(), hear)
-            .await?;
-        let said = String::from_utf8_lossy(said.trim_ascii()).into_owned();
+        let (_turn, words) =
+            (git.lock().await, ["/bin/sh", "-ec", script, "sh", worktree].map(str::to_owned).into());
+        let (exit, said) = self.stage.running.sandbox.output(words, &mut tokio::io::empty()).await?;
+        let said = excerpt(&said, SCRIPT_OUTPUT_BYTES);
         if exit == Exit::Code(0) {
             Ok(said)
         } else {

@@ -8,7 +8,7 @@ use wire::Open;
 use super::Provisions;
 use crate::cli::Grants;
 use crate::resources::Resources;
-use crate::session::Errand;
+use crate::session::{Errand, Steps};
 
 pub struct Build<'a> {
     pub name: &'a str,
@@ -41,8 +41,8 @@ impl Provisions<'_> {
         let equipment =
             self.equip_with(build.backend, Some(base.clone()), Resources::of(&self.config.sandbox)).await?;
         let mut draft = shelf.draft()?;
-        let work = async |errand: &mut Errand<'_>| {
-            errand.is_shown = build.is_shown;
+        let work = async |steps: Steps<'_>| {
+            let steps = Steps { is_shown: build.is_shown, ..steps };
             let _progress =
                 (!build.is_shown).then(|| Progress::waiting(&format!("Building the image {}", build.name)));
             let installation = installation.map(|words| ("install the packages".to_owned(), words));
@@ -51,10 +51,10 @@ impl Provisions<'_> {
                 .iter()
                 .map(|line| (line.clone(), ["/bin/sh", "-ec", line].map(str::to_owned).into()));
             for (title, words) in installation.into_iter().chain(commands) {
-                errand.step(&title, words).await?;
+                steps.step(&title, words).await?;
             }
-            errand.sandbox.quiesce().await?;
-            let mut stream = errand.sandbox.open(&Open::Export).await?;
+            steps.sandbox.quiesce().await?;
+            let mut stream = steps.sandbox.open(&Open::Export).await?;
             let unpack = move |files: &mut dyn std::io::Read| draft.add_layer(files).map(|_| draft);
             tree::receive(&mut stream, Draft::MOST_BYTES, unpack)
                 .await

@@ -27,14 +27,13 @@ pub struct Outlet<W> {
     /// `None` once its reader has gone.
     writer: Option<W>,
     kind: Kind,
-    /// The start of a character whose end is in the next piece.
-    partial: Vec<u8>,
+    decoder: text::Decoder,
     modes: [bool; OWNING_MODES.len()],
 }
 
 impl<W: AsyncWrite + Unpin> Outlet<W> {
     pub fn new(name: &'static str, writer: W, kind: Kind) -> Self {
-        Self { name, writer: Some(writer), kind, partial: Vec::new(), modes: Default::default() }
+        Self { name, writer: Some(writer), kind, decoder: Default::default(), modes: Default::default() }
     }
 
     pub async fn write(&mut self, bytes: &[u8], sharing: &Sharing) -> io::Result<()> {
@@ -42,23 +41,25 @@ impl<W: AsyncWrite + Unpin> Outlet<W> {
         let prompt = sharing.prompt.borrow().clone();
         match (self.kind, prompt) {
             (Kind::Json, _) => {
-                let event =
-                    serde_json::json!({ "type": "output", "stream": self.name, "text": self.decode(bytes) });
+                let event = serde_json::json!({ "type": "output", "stream": self.name, "text": self.decoder.decode(bytes) });
                 Page::result().json(&event).and_then(Page::show).map_err(|_| io::ErrorKind::BrokenPipe)?;
             }
             // The program must not redraw a question, or pose as one: the real prompt stays the last line.
             (Kind::Attached | Kind::Guarded, Some(prompt)) => {
                 let mut page = Page::progress();
                 page.erase_line();
-                for line in
-                    text::uncoloured(&self.decode(bytes)).lines().filter(|line| !line.trim().is_empty())
+                for line in text::uncoloured(&self.decoder.decode(bytes))
+                    .lines()
+                    .filter(|line| !line.trim().is_empty())
                 {
                     page.put(DIM, "  │ ").line(PLAIN, line);
                 }
                 let _ = page.put(BOLD, &prompt).show();
             }
             (Kind::Guarded, None) => {
-                writer.write_all(text::visible(&text::uncoloured(&self.decode(bytes))).as_bytes()).await?
+                writer
+                    .write_all(text::visible(&text::uncoloured(&self.decoder.decode(bytes))).as_bytes())
+                    .await?
             }
             (Kind::Attached, None) => {
                 self.follow_modes(bytes, sharing);
@@ -81,12 +82,5 @@ impl<W: AsyncWrite + Unpin> Outlet<W> {
             }
             sharing.is_owned.set(self.modes.contains(&true));
         }
-    }
-
-    fn decode(&mut self, bytes: &[u8]) -> String {
-        let mut whole = [&self.partial, bytes].concat();
-        let unfinished = whole.utf8_chunks().last().map_or(0, |chunk| chunk.invalid().len());
-        self.partial = whole.split_off(whole.len() - unfinished);
-        String::from_utf8_lossy(&whole).into_owned()
     }
 }

@@ -43,6 +43,22 @@ pub fn uncoloured(output: &str) -> String {
     plain.replace("\r\n", "\n").replace('\r', "\n")
 }
 
+/// Turns output into text, as it comes in pieces.
+#[derive(Default)]
+pub struct Decoder {
+    /// The start of a character whose end is in the next piece.
+    partial: Vec<u8>,
+}
+
+impl Decoder {
+    pub fn decode(&mut self, bytes: &[u8]) -> String {
+        let mut whole = [&self.partial, bytes].concat();
+        let unfinished = whole.utf8_chunks().last().map_or(0, |chunk| chunk.invalid().len());
+        self.partial = whole.split_off(whole.len() - unfinished);
+        String::from_utf8_lossy(&whole).into_owned()
+    }
+}
+
 /// One line that fits in `columns`.
 pub fn fitted(text: &str, columns: usize) -> String {
     let text = visible(text).replace('\n', " ").replace('\t', "  ");

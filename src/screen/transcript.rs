@@ -73,6 +73,10 @@ impl Transcript {
             Event::Resumed { sandbox, model, .. } => {
                 page.line(DIM, &format!("resumed · {sandbox} · {model}"))
             }
+            Event::Up { sandbox } => page.line(DIM, &format!("up · {sandbox}")),
+            Event::Printed { job, text } => uncoloured(text)
+                .lines()
+                .fold(page, |page, line| page.put(DIM, &format!("{job} │ ")).line(PLAIN, line)),
             Event::Forked { from } => page.line(YELLOW, &format!("forked from session {from}")),
             Event::Rewound { turns: 0, .. } => page.line(YELLOW, "the rewind was undone"),
             Event::Rewound { turns, .. } => {

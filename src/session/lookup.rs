@@ -7,6 +7,7 @@ use workspace::Project;
 
 use crate::ending::bad_usage;
 use crate::home::Home;
+use crate::named::Named;
 use crate::screen::text::some_of;
 
 pub struct Lookup<'a> {
@@ -68,7 +69,9 @@ impl Lookup<'_> {
         name.map_or_else(|| self.conversations()?.next().ok_or_else(none), |name| self.named(name))
     }
 
+    /// `name` may be a sandbox's too.
     pub fn named_or_latest(&self, name: Option<&str>) -> Result<Session> {
-        name.map_or_else(|| Ok(self.here()?.swap_remove(0)), |name| self.named(name))
+        let named = |name| self.named(Named::find(self.home, name).as_ref().map_or(name, |named| &named.id));
+        name.map_or_else(|| Ok(self.here()?.swap_remove(0)), named)
     }
 }

@@ -85,7 +85,7 @@ impl Session<'_> {
     ) -> Result<Checkpoint> {
         let taking = async {
             sandbox.quiesce().await?;
-            self.storage.take_checkpoint(manifest, &sandbox, spec.output_inside().to_owned()).await
+            self.storage.take_checkpoint(manifest, &sandbox, Some(spec.output_inside())).await
         };
         let taken = taking.await;
         if taken.is_ok() {

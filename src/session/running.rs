@@ -6,36 +6,35 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use broker::{Furnishing, Gate, Proxy};
+use broker::{Furnishing, Gate, Notice, Proxy};
 use diagnostic::Report;
 use sandbox::{Launched, NoOverlays, Sandbox, Spec};
-use store::Event;
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, mpsc};
 use tokio::task::JoinHandle;
 use workspace::{Filled, Manifest, Options, Parcel, Plan, Project};
 
-use super::{Blueprint, Purpose, Session};
+use super::{Blueprint, Choices, Purpose, Session, Setting};
 use crate::asking::Asker;
 use crate::ending::Ending;
+use crate::named::Named;
+use crate::named::calls::Visiting;
 use crate::network::Wiring;
 use crate::person::Person;
 use crate::provisions::Equipment;
-use crate::screen::text::some_of;
 use crate::screen::{self, DIM};
 use crate::signals::Signals;
 
-const MOST_WARNINGS: usize = 20;
 /// `timeout` and its kin signal a process and then its group. That is one request to stop, not two.
 const SAME_SIGNAL: Duration = Duration::from_millis(200);
 
 pub struct Running<'a> {
     pub session: Session<'a>,
     pub sandbox: Sandbox,
-    pub spec: Spec,
+    tenure: Tenure,
     pub is_repository: bool,
     pub project: Project,
-    /// The project's root, as the guest sees it.
-    pub root_inside: PathBuf,
+    /// What the model is to read first.
+    pub pointers: Option<String>,
     pub gate: Gate,
     pub asker: Mutex<Asker>,
     filling: Mutex<Option<JoinHandle<Result<Filled>>>>,
@@ -45,7 +44,50 @@ pub struct Running<'a> {
     applies_at_end: bool,
 }
 
+enum Tenure {
+    /// With the project's root, as the guest sees it.
+    Own(Box<Spec>, PathBuf),
+    /// A named sandbox, which goes on afterwards.
+    Visit(Setting),
+}
+
 impl<'a> Running<'a> {
+    /// The session's own gate serves only its model. All else passes the sandbox's.
+    pub fn join(
+        mut session: Session<'a>,
+        named: &Named<'_>,
+        visiting: Visiting,
+        wiring: Wiring,
+        purpose: Purpose,
+    ) -> Result<Self> {
+        let (Visiting { sandbox, mut setting, notices }, record) = (visiting, named.record()?);
+        session.store.lodge(&mut session.summary, &named.id)?;
+        session.begin(setting.backend, Some(purpose), false)?;
+        let project = Project { directory: session.summary.folder.clone().into(), ..record.project() };
+        setting.directory = project.directory.clone();
+        Ok(Self {
+            gate: wiring.open(session.home, &session.summary)?.0,
+            session,
+            sandbox,
+            tenure: Tenure::Visit(setting),
+            is_repository: project.root.join(".git").exists(),
+            pointers: record.project_file()?.pointers(&record.clones),
+            project,
+            asker: Asker::of_supervisor(notices).into(),
+            filling: None.into(),
+            manifest: OnceCell::new(),
+            is_read_only: false,
+            applies_at_end: false,
+        })
+    }
+
+    pub fn setting(&self) -> Result<Setting> {
+        match &self.tenure {
+            Tenure::Own(spec, root) => Setting::of(spec, &self.gate, root.clone()),
+            Tenure::Visit(setting) => Ok(setting.clone()),
+        }
+    }
+
     /// Returns once the guest answers, or with `None` if the user stopped it first. The workspace may still
     /// be filling. `failed` is the status with which a failure is recorded.
     pub async fn start(
@@ -55,7 +97,8 @@ impl<'a> Running<'a> {
         signals: &mut Signals,
         failed: u8,
     ) -> Result<Option<Self>> {
-        let (named, applies_at_end) = (blueprint.mounts.clone(), blueprint.applies_at_end);
+        let (named, applies_at_end) = (blueprint.choices.mounts.clone(), blueprint.applies_at_end);
+        let pointers = blueprint.pointers.clone();
         let (project, is_read_only) = (blueprint.project.clone(), blueprint.planning.options.is_read_only);
         let (launched, spec, plan, (proxy, gate, asker)) =
             match launch(&mut session, blueprint, equipment, purpose) {
@@ -78,7 +121,7 @@ impl<'a> Running<'a> {
                 return abandon(session, ending);
             }
         };
-        sandbox.connections.take().map(|(relayed, direct)| tokio::spawn(proxy.serve(relayed, direct)));
+        proxy.attend(sandbox.connections.take());
         if spec.vm.is_some() {
             let (storage, link, hidden) =
                 (session.storage.clone(), sandbox.link.clone(), spec.hidden.clone());
@@ -93,10 +136,10 @@ impl<'a> Running<'a> {
         Ok(Some(Self {
             session,
             sandbox,
-            spec,
+            tenure: Tenure::Own(Box::new(spec), root_inside),
             is_repository,
             project,
-            root_inside,
+            pointers,
             gate,
             asker: asker.into(),
             filling: Some(filling).into(),
@@ -112,32 +155,10 @@ impl<'a> Running<'a> {
         let Some(filling) = &mut *slot else { return Ok(()) };
         let filled = filling.await;
         *slot = None;
-        let Filled { manifest, withheld, tracked_secrets, warnings, to_install, .. } = filled??;
-        let _ = self.manifest.set(manifest);
-        if !withheld.is_empty() {
-            self.session.note(format!(
-                "withheld as likely secrets: {} (--include PATH lets one in)",
-                some_of(&withheld)
-            ))?;
-        }
-        if !tracked_secrets.is_empty() {
-            self.session.warn(format!(
-                "likely secrets are tracked by git, so the sandbox can read them: {}",
-                some_of(&tracked_secrets)
-            ))?;
-        }
-        if !to_install.is_empty() {
-            let list = to_install[..to_install.len().min(MOST_WARNINGS)].join("\n");
-            self.session
-                .note(format!("the image has its own toolchains, so these need installing again:\n{list}"))?;
-        }
-        self.sandbox
-            .warnings
-            .iter()
-            .cloned()
-            .chain(warnings)
-            .take(MOST_WARNINGS)
-            .try_for_each(|warning| self.session.warn(warning))
+        let mut filled = filled??;
+        let _ = self.manifest.set(std::mem::take(&mut filled.manifest));
+        filled.warnings.splice(..0, self.sandbox.warnings.iter().cloned());
+        self.session.tell_of(&filled)
     }
 
     /// Puts the gate's questions to the person, for as long as it is polled.
@@ -147,7 +168,8 @@ impl<'a> Running<'a> {
 
     /// In place, a checkpoint is an apply, which only a sandbox's end may be.
     pub fn has_save_points(&self) -> bool {
-        self.manifest.get().is_none_or(|manifest| !manifest.in_place)
+        matches!(self.tenure, Tenure::Own(..))
+            && self.manifest.get().is_none_or(|manifest| !manifest.in_place)
     }
 
     /// A checkpoint that stops nothing in the sandbox.
@@ -156,10 +178,7 @@ impl<'a> Running<'a> {
         else {
             return Ok(());
         };
-        self.session
-            .storage
-            .take_checkpoint(manifest, &self.sandbox, self.spec.output_inside().to_owned())
-            .await?;
+        self.session.storage.take_checkpoint(manifest, &self.sandbox, Some(&self.setting()?.output)).await?;
         self.session.storage.forget_unused()?;
         self.session.store.sync()
     }
@@ -173,15 +192,19 @@ impl<'a> Running<'a> {
 
     /// Saves the work, stops the sandbox and records the end, however the session went.
     pub async fn finish(mut self, mut ending: Ending, signals: &mut Signals, failed: u8) -> Result<u8> {
+        let Tenure::Own(spec, _) = self.tenure else {
+            let _ = self.session.screen().fresh_line().show();
+            self.session.record(ending.event())?;
+            return self.session.store.sync().and(ending.into_result());
+        };
         if let Some(filling) = self.filling.get_mut().take() {
             // Nothing has run, so there is nothing to save, and no point in finishing a delivery.
-            if self.spec.vm.is_some() {
+            if spec.vm.is_some() {
                 self.sandbox.kill().await;
             }
             let _ = filling.await;
         }
-        let Self { mut session, sandbox, spec, manifest, gate, asker, is_read_only, applies_at_end, .. } =
-            self;
+        let Self { mut session, sandbox, manifest, gate, asker, is_read_only, applies_at_end, .. } = self;
         let manifest = manifest.into_inner().filter(|_| !is_read_only);
         let _ = session.screen().fresh_line().show();
         let logs = sandbox.logs();
@@ -206,10 +229,7 @@ impl<'a> Running<'a> {
         {
             ending = Ending::Failed(error, failed);
         }
-        for (source, mut text) in logs.texts() {
-            gate.scrub(&mut text);
-            let _ = session.record(Event::MachineLog { source: source.into(), text });
-        }
+        session.record_logs(&logs, &gate);
         if spec.image.is_some() {
             let _ = session.settle_stillborn().await;
         }
@@ -239,7 +259,7 @@ fn launch(
     equipment: Equipment,
     purpose: Option<Purpose>,
 ) -> Result<(Launched, Spec, Plan, Doorkeepers)> {
-    let Blueprint { project, planning, mounts, wiring, distrust, .. } = blueprint;
+    let Blueprint { project, planning, choices: Choices { mounts, .. }, wiring, distrust, .. } = blueprint;
     let Options { backend, in_place, .. } = planning.options;
     let is_new_conversation = purpose.is_some() && !session.is_resumed;
     session.begin(backend, purpose, in_place)?;
@@ -257,7 +277,7 @@ fn launch(
     let mut spec = session.home.bare_sandbox(equipment, &session.storage)?;
     spec.overlays = true;
     let prepared = spec.prepare();
-    let broker = open_gate(session, wiring, &mut spec)?;
+    let (proxy, gate, notices) = open_gate(session, wiring, &mut spec)?;
     let mut plan = Plan::new(planning, session.storage.clone())?;
     spec.directory = plan.inside(&project.directory);
     spec.mounts = [plan.mounts(), mounts.clone()].concat();
@@ -273,21 +293,21 @@ fn launch(
         }
         launched => launched,
     };
-    Ok((launched?, spec, plan, broker))
+    Ok((launched?, spec, plan, (proxy, gate.clone(), Asker::new(gate, notices))))
 }
 
 /// Also gives `spec` what a sandbox needs in order to use the gate.
-pub(super) fn open_gate(
+pub fn open_gate(
     session: &Session<'_>,
     wiring: Wiring,
     spec: &mut Spec,
-) -> Result<(Proxy, Gate, Asker)> {
+) -> Result<(Proxy, Gate, mpsc::Receiver<Notice>)> {
     let (gate, notices) = wiring.open(session.home, &session.summary)?;
     let proxy = Proxy::new(gate.clone())?;
     let Furnishing { variables, forwarded, has_tunnels } = proxy.furnishing()?;
     let (certificate, is_sealed) = (proxy.certificate().to_owned(), !gate.can_admit()?);
     spec.network = sandbox::Network { certificate, has_tunnels, is_sealed, variables, forwarded };
-    Ok((proxy, gate.clone(), Asker::new(gate, notices)))
+    Ok((proxy, gate, notices))
 }
 
 /// For a session in which nothing ran. The first error is the one that matters.

@@ -74,11 +74,14 @@ fn a_turn_shows_markdown_changes_folded_output_and_gauges_and_leaves_no_trace_of
         "  test/coder · 0% context · $0.0135 · 1 file changed",
     ];
     terminal.wait_for_end(&end).press("\x0f/diff\r");
-    terminal.wait_for("115").wait_for("\x1b[32m+goodbye").wait_for("\x1b[31m-hello");
-    assert_eq!(
-        terminal.rows().iter().filter(|row| row.contains("context") || row.contains("Esc")).count(),
-        1
-    );
+    terminal
+        .wait_for("115")
+        .wait_for("\x1b[32m+goodbye")
+        .wait_for("\x1b[31m-hello")
+        .wait_for_end(&end[end.len() - 2..]);
+    let footers =
+        || terminal.rows().iter().filter(|row| row.contains("context") || row.contains("Esc")).count();
+    wait_until("one footer is left", || footers() == 1);
     assert_holds(&leave(terminal), &["steading apply", "steading chat --session"]);
 }
 

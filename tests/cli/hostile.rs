@@ -1,5 +1,7 @@
 //! A guest that has been taken over. The test plays it, behind a stand-in for bubblewrap.
 
+use std::os::unix::net::{UnixListener, UnixStream};
+
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use wire::frame::{self, Channel};
@@ -19,12 +21,11 @@ struct Guest {
 
 impl Guest {
     fn install(self, rig: &mut Rig) {
-        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-        let port = listener.local_addr().unwrap().port();
-        rig.fake_program(
-            "bwrap",
-            &format!("exec 2>&- 3<> /dev/tcp/127.0.0.1/{port} 4>&0; cat <&3 >&4 & cat >&3; kill $!"),
-        );
+        let socket = rig.outside("guest");
+        let listener = UnixListener::bind(&socket).unwrap();
+        let relay = "$guest = IO::Socket::UNIX->new(shift); open $host, q(+<&=0); ($from, $to) = ($child = fork) ? ($host, $guest) : ($guest, $host);
+                     syswrite $to, $bytes while sysread $from, $bytes, 65536; kill 9, $child if $child";
+        rig.fake_program("bwrap", &format!("exec perl -MIO::Socket::UNIX -e '{relay}' {}", socket.display()));
         std::thread::spawn(move || {
             for socket in listener.incoming().flatten() {
                 let (guest, runtime) = (
@@ -36,10 +37,10 @@ impl Guest {
         });
     }
 
-    async fn serve(self, socket: std::net::TcpStream) {
-        socket.set_nodelay(true).and_then(|()| socket.set_nonblocking(true)).unwrap();
+    async fn serve(self, socket: UnixStream) {
+        socket.set_nonblocking(true).unwrap();
         let (_link, mut incoming) =
-            Link::connect(tokio::net::TcpStream::from_std(socket).unwrap(), Side::Guest).await.unwrap();
+            Link::connect(tokio::net::UnixStream::from_std(socket).unwrap(), Side::Guest).await.unwrap();
         while let Some(stream) = incoming.next().await {
             tokio::spawn(self.clone().answer(stream));
         }

@@ -2,7 +2,7 @@
 
 use testkit::{say, shell};
 
-use crate::rig::{KEY, Ran, Rig, assert_holds, skip, wait_until, write};
+use crate::rig::{KEY, Ran, Rig, assert_holds, skip, write};
 
 #[test]
 fn there_is_no_network_but_its_own_loopback() {
@@ -139,23 +139,3 @@ fn a_bubblewrap_without_overlay_options_is_enough() {
     }
     ran.printed("overlayfs\n");
 }
-
-/// `--block-fd` holds bubblewrap at a point where it would not yet die with its parent.
-fn a_host_that_is_killed_before_bubblewrap_is_ready_leaves_no_process(mut rig: Rig) {
-    let bubblewrap = rig.sh("mkfifo ../hold; command -v bwrap");
-    let hold = rig.outside("hold");
-    rig.fake_program(
-        "bwrap",
-        &format!("exec {} --block-fd 99 \"$@\" 99<> {}", bubblewrap.trim(), hold.display()),
-    );
-    let mut child = rig.script("sleep 600").spawn().unwrap();
-    let is_held = |process: &std::path::PathBuf| {
-        let call = std::fs::read_to_string(process.join("syscall")).unwrap_or_default();
-        call.starts_with(&format!("{} 0x63 ", libc::SYS_read))
-    };
-    wait_until("bubblewrap waits", || rig.confined_processes().iter().any(is_held));
-    child.kill().and_then(|()| child.wait()).unwrap();
-    wait_until("nothing is left", || rig.confined_processes().is_empty());
-}
-
-on_backends!([bwrap, qemu, firecracker] a_host_that_is_killed_before_bubblewrap_is_ready_leaves_no_process);

@@ -227,6 +227,24 @@ fn a_start_that_is_killed_or_interrupted_leaves_nothing_and_spares_the_terminal(
     assert_nothing_is_left(&rig);
 }
 
+/// `--block-fd` holds bubblewrap at a point where it would not yet die with its parent.
+fn a_host_that_is_killed_before_bubblewrap_is_ready_leaves_no_process(mut rig: Rig) {
+    let bubblewrap = rig.sh("mkfifo ../hold; command -v bwrap");
+    let hold = rig.outside("hold");
+    rig.fake_program(
+        "bwrap",
+        &format!("exec {} --block-fd 99 \"$@\" 99<> {}", bubblewrap.trim(), hold.display()),
+    );
+    let mut child = rig.script("sleep 600").spawn().unwrap();
+    let is_held = |process: &PathBuf| {
+        let call = std::fs::read_to_string(process.join("syscall")).unwrap_or_default();
+        call.starts_with(&format!("{} 0x63 ", libc::SYS_read))
+    };
+    wait_until("bubblewrap waits", || rig.confined_processes().iter().any(is_held));
+    child.kill().and_then(|()| child.wait()).unwrap();
+    wait_until("nothing is left", || rig.confined_processes().is_empty());
+}
+
 fn docker_runs_inside_and_pulls_through_the_broker(rig: Rig) {
     let rig = with_tiny_image(rig).unwrap();
     let testkit::Certificates { authority, certificate, key } = testkit::Certificates::new().unwrap();
@@ -263,6 +281,7 @@ on_backends!([qemu, firecracker]
     an_image_like_alpine_works_with_its_true_owners_and_so_does_a_build_on_it
     a_guest_that_dies_while_it_boots_shows_its_console
     a_start_that_is_killed_or_interrupted_leaves_nothing_and_spares_the_terminal
+    a_host_that_is_killed_before_bubblewrap_is_ready_leaves_no_process
     docker_runs_inside_and_pulls_through_the_broker
 );
 

@@ -20,7 +20,7 @@ pub struct Rig {
     pub home: PathBuf,
     pub data: PathBuf,
     pub variables: Vec<(String, String)>,
-    /// Added to `run`, `chat` and `exec`.
+    /// Added to the commands that make a sandbox.
     pub flags: Vec<String>,
 }
 
@@ -158,7 +158,7 @@ impl Rig {
     pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = self.program(executable());
         command.arg(arguments[0]);
-        if matches!(arguments[0], "run" | "exec" | "chat") {
+        if matches!(arguments[0], "run" | "exec" | "chat" | "up") && !arguments.contains(&"--in") {
             command.args(&self.flags);
         }
         command.args(&arguments[1..]);
@@ -210,6 +210,18 @@ impl Rig {
 
 impl Drop for Rig {
     fn drop(&mut self) {
+        // A named sandbox would outlive the test.
+        for name in self
+            .data
+            .join("sandboxes")
+            .read_dir()
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter(|entry| entry.path().is_symlink())
+        {
+            let _ = self.command(&["rm", "--force"]).arg(name.file_name()).output();
+        }
         let _ = ::workspace::remove_tree(self.folder.path());
     }
 }

@@ -8,6 +8,7 @@ mod questions;
 mod ticket;
 
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
@@ -60,7 +61,7 @@ pub struct GateSettings {
 }
 
 /// What the person should hear of while the session runs.
-#[derive(Debug)]
+#[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
 pub enum Notice {
     Question(store::OpenQuestion),
     Warning(String),
@@ -76,6 +77,7 @@ struct Shared {
     keyring: Keyring,
     tariffs: Tariffs,
     person: Option<Discovery>,
+    is_person_away: AtomicBool,
     data: PathBuf,
     settings_folder: PathBuf,
     /// Held while an OAuth token is being refreshed.
@@ -150,6 +152,7 @@ impl Gate {
                 keyring,
                 tariffs,
                 person,
+                is_person_away: false.into(),
                 data,
                 settings_folder,
                 refreshing: Default::default(),
@@ -173,6 +176,11 @@ impl Gate {
             Mode::Ask => self.0.person.is_some() || policy.rules().next().is_some(),
             Mode::Read | Mode::Open => true,
         })
+    }
+
+    /// Meanwhile, a request that would be asked about is denied.
+    pub fn set_person_away(&self, is_away: bool) {
+        self.0.is_person_away.store(is_away, Ordering::Relaxed);
     }
 
     pub fn placeholder(&self, secret: &str) -> Option<&str> {

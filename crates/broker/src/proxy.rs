@@ -72,8 +72,13 @@ impl Proxy {
         &self.authority.certificate
     }
 
-    /// Until the link closes. `listener` is one inside the sandbox, where the back end can give that.
-    pub async fn serve(self, mut incoming: link::Incoming, listener: Option<TcpListener>) {
+    /// Serves a sandbox's connections in the background, until its link closes. The listener is one inside the
+    /// sandbox, where the back end can give that.
+    pub fn attend(self, connections: Option<(link::Incoming, Option<TcpListener>)>) {
+        connections.map(|(relayed, direct)| tokio::spawn(self.serve(relayed, direct)));
+    }
+
+    pub(crate) async fn serve(self, mut incoming: link::Incoming, listener: Option<TcpListener>) {
         let relayed = async {
             while let Some(stream) = incoming.next().await {
                 // A connection that fails is dropped, which tells the client.

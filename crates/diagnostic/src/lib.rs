@@ -51,7 +51,7 @@ pub const FULL_DISK_HINT: &str =
     "free some disk space and try again; `steading ls` lists sessions, and `steading rm` removes one";
 
 /// An error taken apart for printing.
-#[derive(Debug, PartialEq)]
+#[derive(Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Report {
     pub what: String,
     pub causes: Vec<String>,
@@ -59,6 +59,16 @@ pub struct Report {
 }
 
 impl Report {
+    /// For one that another process has sent.
+    pub fn into_error(self) -> anyhow::Error {
+        let mut chain = self.causes.into_iter().rev().chain([self.what]);
+        let error = anyhow::Error::msg(chain.next().unwrap_or_default());
+        self.hint
+            .into_iter()
+            .map(Hint)
+            .fold(chain.fold(error, anyhow::Error::context), anyhow::Error::context)
+    }
+
     pub fn of(error: &anyhow::Error) -> Self {
         let hint = error.downcast_ref::<Hint>().map(|hint| hint.0.clone());
         let mut chain: Vec<String> = error.chain().map(ToString::to_string).collect();

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 
 use rustix::process::{Pid, Signal};
 use rustix::pty::OpenptFlags;
@@ -32,7 +33,7 @@ struct Handle {
     hang_ups: mpsc::UnboundedSender<Channel>,
 }
 
-struct Started {
+pub(crate) struct Started {
     child: Child,
     input: pipe::Sender,
     output: pipe::Receiver,
@@ -44,21 +45,34 @@ impl Programs {
     pub(crate) async fn run(
         &self,
         command: Command,
-        stream: Stream,
+        mut stream: Stream,
+        processes: &Processes,
+    ) -> io::Result<()> {
+        match start(&command, processes) {
+            Ok(started) => self.attend(command.id, started, stream, processes).await,
+            Err(error) => {
+                let (code, message) = refusal(&command, &error);
+                complain(&message, &mut stream).await?;
+                frame::send(&mut stream, &Exit::Code(code)).await
+            }
+        }
+    }
+
+    pub(crate) async fn attend(
+        &self,
+        id: Id,
+        Started { child, mut input, output, errors, terminal }: Started,
+        stream: impl AsyncRead + AsyncWrite,
         processes: &Processes,
     ) -> io::Result<()> {
         let (mut from_host, mut to_host) = tokio::io::split(stream);
-        let Started { child, input, output, errors, terminal } = match start(&command, processes) {
-            Ok(started) => started,
-            Err(error) => return refuse(&command, &error, &mut to_host).await,
-        };
         let (hang_ups, hung_up) = mpsc::unbounded_channel();
-        self.0.borrow_mut().insert(command.id, Handle { pid: child.pid, terminal, hang_ups });
+        self.0.borrow_mut().insert(id, Handle { pid: child.pid, terminal, hang_ups });
         let relayed = tokio::select! {
             relayed = relay(child, output, errors, hung_up, &mut to_host, processes) => relayed,
-            never = feed(&mut from_host, input) => never,
+            never = feed(&mut from_host, async move |bytes| input.write_all(bytes).await) => never,
         };
-        self.0.borrow_mut().remove(&command.id);
+        self.0.borrow_mut().remove(&id);
         relayed
     }
 
@@ -81,10 +95,13 @@ impl Programs {
     }
 }
 
-fn start(request: &Command, processes: &Processes) -> io::Result<Started> {
+pub(crate) fn start(request: &Command, processes: &Processes) -> io::Result<Started> {
     let (program, arguments) = request.arguments.split_first().ok_or(io::ErrorKind::InvalidInput)?;
     let mut command = processes.command(program);
-    command.args(arguments);
+    command.args(arguments).envs(request.variables.iter().map(|(name, value)| (name, value)));
+    if let Some(directory) = request.directory.as_ref().filter(|directory| Path::new(directory).is_dir()) {
+        command.current_dir(directory).env("PWD", directory);
+    }
     let (errors, errors_writer) = output_pipe()?;
     command.stderr(errors_writer);
 
@@ -121,19 +138,13 @@ fn set_size(terminal: &OwnedFd, size: TerminalSize) -> rustix::io::Result<()> {
     )
 }
 
-/// Fails as a shell would.
-async fn refuse(
-    command: &Command,
-    error: &io::Error,
-    host: &mut (impl AsyncWrite + Unpin),
-) -> io::Result<()> {
+/// The status and the words with which a shell would fail.
+pub(crate) fn refusal(command: &Command, error: &io::Error) -> (u8, String) {
     let program = command.arguments.first().map(|program| program.to_string_lossy()).unwrap_or_default();
-    let (code, reason) = match error.kind() {
-        io::ErrorKind::NotFound => (127, "command not found in the sandbox".to_owned()),
-        _ => (126, error.to_string()),
-    };
-    complain(&format!("{program}: {reason}"), host).await?;
-    frame::send(host, &Exit::Code(code)).await
+    match error.kind() {
+        io::ErrorKind::NotFound => (127, format!("{program}: command not found in the sandbox")),
+        _ => (126, format!("{program}: {error}")),
+    }
 }
 
 async fn complain(message: &str, host: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
@@ -141,10 +152,13 @@ async fn complain(message: &str, host: &mut (impl AsyncWrite + Unpin)) -> io::Re
 }
 
 /// Never finishes: the end of the input is not the end of the program.
-async fn feed<T>(host: &mut (impl AsyncRead + Unpin), mut input: pipe::Sender) -> T {
+pub(crate) async fn feed<T>(
+    host: &mut (impl AsyncRead + Unpin),
+    mut input: impl AsyncFnMut(&[u8]) -> io::Result<()>,
+) -> T {
     let mut buffer = vec![0; CHUNK_BYTES];
     while let Ok(length @ 1..) = host.read(&mut buffer).await
-        && input.write_all(&buffer[..length]).await.is_ok()
+        && input(&buffer[..length]).await.is_ok()
     {}
     drop(input);
     std::future::pending().await

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::fs::Metadata;
+use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -30,6 +31,20 @@ pub(crate) async fn take_delivery(
     };
     let taken: Ack =
         taking.await.map_err(|error| processes.exhausted().unwrap_or_else(|| format!("{error:#}")));
+    Ok(frame::send(&mut stream, &taken).await?)
+}
+
+pub(crate) async fn put(
+    place: PathBuf,
+    name: Option<OsString>,
+    mut stream: Stream,
+    processes: &Processes,
+) -> Result<()> {
+    let unpack = move |copy: &mut dyn Read| {
+        tree::unpack_copy(copy, &tree::target_of(&place, name.as_deref())?, tree::Git::Kept).map(drop)
+    };
+    let taken: Ack = tree::receive(&mut stream, u64::MAX, unpack).await.map_err(|error| format!("{error:#}"));
+    processes.flush().await;
     Ok(frame::send(&mut stream, &taken).await?)
 }
 

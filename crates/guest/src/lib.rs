@@ -5,13 +5,16 @@ mod commits;
 mod exec;
 mod files;
 mod furnishing;
+mod jobs;
 mod machine;
 mod network;
 mod processes;
 mod seccomp;
+mod sftp;
 mod ssh;
 mod survey;
 mod task;
+mod update;
 mod watchdog;
 
 use std::net::SocketAddr;
@@ -23,16 +26,21 @@ use anyhow::{Context, Result, bail};
 use rustix::process::DumpableBehavior;
 use tokio::io::{AsyncRead, AsyncWrite};
 use wire::link::{Link, Side, Stream};
-use wire::machine::{INIT_COMMAND, MODPROBE_COMMAND, REHEARSE};
+use wire::machine::{INIT_COMMAND, MODPROBE_COMMAND};
+use wire::process::{Census, SFTP_COMMAND};
 use wire::{Ack, Open, Setup, frame};
 
 use crate::exec::Programs;
 use crate::furnishing::Furnishing;
+use crate::jobs::Jobs;
+use crate::network::Network;
 use crate::processes::Processes;
 
 struct Guest {
     processes: Rc<Processes>,
     programs: Programs,
+    jobs: Jobs,
+    network: Rc<Network>,
     proxy: SocketAddr,
     /// The files that were added to the image.
     furnished: Vec<PathBuf>,
@@ -40,18 +48,21 @@ struct Guest {
 
 /// Serves the link on standard input, unless `arguments` name another job.
 pub fn main(arguments: &[String]) -> Result<()> {
+    if arguments == [SFTP_COMMAND] {
+        return on_runtime(sftp::serve());
+    }
     // Commands run as the same user. This keeps them from tracing us or borrowing our descriptors.
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     match arguments.split_first().map(|(job, rest)| (job.as_str(), rest)) {
         Some((ssh::COMMAND, rest)) => return ssh::main(rest),
         Some((MODPROBE_COMMAND, rest)) => return machine::modules::modprobe(rest),
-        Some((INIT_COMMAND, [transport, rest @ ..])) => return machine::main(transport, rest == [REHEARSE]),
+        Some((INIT_COMMAND, [transport, rest @ ..])) => return machine::main(transport, rest),
         _ => {}
     }
     let link = UnixStream::from(rustix::io::fcntl_dupfd_cloexec(std::io::stdin(), 3)?);
     rustix::stdio::dup2_stdin(fs_err::File::open("/dev/null")?.file())?;
     link.set_nonblocking(true).context("the guest's input is not a link")?;
-    on_runtime(async { serve(tokio::net::UnixStream::from_std(link)?, None).await.map(drop) })
+    on_runtime(async { serve(tokio::net::UnixStream::from_std(link)?, None, &mut None).await })
 }
 
 fn on_runtime(work: impl Future<Output = Result<()>>) -> Result<()> {
@@ -61,33 +72,52 @@ fn on_runtime(work: impl Future<Output = Result<()>>) -> Result<()> {
     done
 }
 
-/// Returns once the link has closed, with whether the host ever set the guest up. A machine has
-/// `furnished` its image while it booted.
+/// Returns once the link has closed. A machine has `furnished` its image while it booted, and may have a `guest`
+/// from an earlier link.
 async fn serve(
     transport: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     furnished: Option<Furnishing>,
-) -> Result<bool> {
+    guest: &mut Option<Rc<Guest>>,
+) -> Result<()> {
     let (link, mut incoming) = match Link::connect(transport, Side::Guest).await {
-        Err(wire::link::HandshakeError::Closed(_)) => return Ok(false),
+        Err(wire::link::HandshakeError::Closed(_)) => return Ok(()),
         connected => connected?,
     };
-    let Some(mut first) = incoming.next().await else { return Ok(false) };
+    let Some(mut first) = incoming.next().await else { return Ok(()) };
     let Open::Setup(setup) = frame::receive(&mut first).await? else { bail!("the host sent no set-up") };
-    let (guest, warnings) = set_up(link, setup, furnished).await?;
+    let (ready, warnings) = match guest.take() {
+        Some(earlier) => renew(&earlier, link, setup).map(|warnings| (earlier, warnings))?,
+        None => set_up(link, setup, furnished).await?,
+    };
+    let guest = guest.insert(ready);
     frame::send(&mut first, &warnings).await?;
 
-    let guest = Rc::new(guest);
     while let Some(stream) = incoming.next().await {
         // A stream that fails is dropped, which tells the host.
         tokio::task::spawn_local(answer(stream, guest.clone()));
     }
     guest.processes.end_all().await;
-    Ok(true)
+    Ok(())
 }
 
-async fn set_up(link: Link, mut setup: Setup, furnished: Option<Furnishing>) -> Result<(Guest, Vec<String>)> {
+/// The programs that run already keep the placeholders that they have, which are now worth nothing.
+fn renew(guest: &Guest, link: Link, mut setup: Setup) -> Result<Vec<String>> {
+    setup.machine.as_ref().map_or(Ok(()), machine::become_own)?;
+    let mut furnishing = Furnishing::default();
+    setup.image.iter().for_each(|image| furnishing.add(image));
+    guest.network.renew(link, &setup);
+    network::add_variables(&mut setup, guest.proxy);
+    guest.processes.environment.replace(setup.environment);
+    Ok(furnishing.warning.into_iter().collect())
+}
+
+async fn set_up(
+    link: Link,
+    mut setup: Setup,
+    furnished: Option<Furnishing>,
+) -> Result<(Rc<Guest>, Vec<String>)> {
     match &setup.machine {
-        Some(machine) => machine::become_own(machine)?,
+        Some(machine) => machine::become_own(machine).and_then(|()| machine::add_folders(machine))?,
         None if setup.confinement.is_some() => {
             seccomp::install(setup.image.is_some()).context("could not install the system call filter")?
         }
@@ -98,20 +128,49 @@ async fn set_up(link: Link, mut setup: Setup, furnished: Option<Furnishing>) -> 
         furnishing = furnished.unwrap_or_else(Furnishing::common);
         furnishing.add(image);
     }
-    let (proxy, mut warnings) = network::start(link, &mut setup).await?;
+    let (network, proxy, mut warnings) = network::start(link, &setup).await?;
+    network::add_variables(&mut setup, proxy);
     warnings.extend(furnishing.warning);
     let processes = Processes::start(setup)?;
-    Ok((Guest { processes, programs: Programs::default(), proxy, furnished: furnishing.written }, warnings))
+    let (programs, jobs) = Default::default();
+    Ok((
+        Rc::new(Guest { processes, programs, jobs, network, proxy, furnished: furnishing.written }),
+        warnings,
+    ))
 }
 
 async fn answer(mut stream: Stream, guest: Rc<Guest>) -> Result<()> {
-    let Guest { processes, programs, proxy, furnished } = &*guest;
+    let Guest { processes, programs, jobs, proxy, furnished, .. } = &*guest;
     match frame::receive(&mut stream).await? {
         Open::Setup(_) => bail!("the guest is already set up"),
         Open::Exec(command) => programs.run(command, stream, processes).await?,
         Open::Signal { process, signal } => programs.signal(process, signal),
         Open::HangUp { process, channel } => programs.hang_up(process, channel),
-        Open::Resize { process, size } => programs.resize(process, size),
+        Open::Resize { process, size } => {
+            jobs.resize(process, size);
+            programs.resize(process, size);
+        }
+        Open::Detach(command) => frame::send(&mut stream, &jobs.start(command, guest.clone())).await?,
+        Open::Watch { process, from } => jobs.watch(process, from, stream).await?,
+        Open::Census => {
+            let (programs, ticks) = watchdog::activity();
+            frame::send(&mut stream, &Census { jobs: jobs.list(), programs, ticks }).await?
+        }
+        Open::Flush => {
+            processes.flush().await;
+            frame::send(&mut stream, &Ack::Ok(())).await?;
+        }
+        Open::Wake(machine) => {
+            let woken: Ack = machine::become_own(&machine).map_err(|error| format!("{error:#}"));
+            frame::send(&mut stream, &woken).await?
+        }
+        Open::Connect(listener) => network::connect(listener, stream).await?,
+        Open::Update { root } => update::run(Path::new(&root), stream, processes).await?,
+        Open::Put { place, name } => files::put(processes.path(&place), name, stream, processes).await?,
+        Open::Take(source) => {
+            let source = processes.path(&source);
+            tree::send(&mut stream, move |packer| tree::pack_copy(packer, &source)).await?
+        }
         Open::Agent(task) => task::run(task, stream, processes.clone(), *proxy).await?,
         Open::Quiesce => {
             processes.end_all().await;

@@ -6,7 +6,7 @@ mod root;
 pub(crate) mod upkeep;
 
 use std::io::Write;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::Path;
 use std::time::UNIX_EPOCH;
 
@@ -14,7 +14,9 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::{Resource, Rlimit};
 use rustix::system::RebootCommand;
 use rustix::time::{ClockId, Timespec};
-use wire::machine::Machine;
+use tokio::sync::mpsc;
+use wire::lifeline::Lifeline;
+use wire::machine::{Machine, NO_LIFELINE, ON_IMAGE, REHEARSE};
 
 use self::door::Door;
 pub(crate) use self::root::{DISK, make_read_only};
@@ -24,9 +26,9 @@ use crate::furnishing::Furnishing;
 const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
 const OPEN_FILES: Rlimit = Rlimit { current: Some(65_536), maximum: Some(1 << 20) };
 
-pub(crate) fn main(transport: &str, rehearses: bool) -> Result<()> {
+pub(crate) fn main(transport: &str, more: &[String]) -> Result<()> {
     ensure!(rustix::process::getpid().is_init(), "this is only for the first process of a virtual machine");
-    if let Err(error) = run(transport, rehearses) {
+    if let Err(error) = run(transport, more) {
         eprintln!("steading: {error:#}");
     }
     // Merely exiting would bury that line under a kernel panic.
@@ -34,8 +36,8 @@ pub(crate) fn main(transport: &str, rehearses: bool) -> Result<()> {
     Ok(rustix::system::reboot(RebootCommand::Restart)?)
 }
 
-fn run(transport: &str, rehearses: bool) -> Result<()> {
-    root::enter()?;
+fn run(transport: &str, more: &[String]) -> Result<()> {
+    root::enter(more.get(1).filter(|_| more[0] == ON_IMAGE))?;
     wire::network::raise_loopback(std::net::UdpSocket::bind("0.0.0.0:0")?.as_fd())
         .context("could not bring up the loopback device")?;
     rustix::system::sethostname(wire::network::HOST_NAME.as_bytes())?;
@@ -46,13 +48,51 @@ fn run(transport: &str, rehearses: bool) -> Result<()> {
     let door = Door::new(transport)?;
     println!("steading: booted Linux {}", rustix::system::uname().release().to_string_lossy());
     crate::on_runtime(async {
-        if rehearses {
+        if more == [REHEARSE] {
             let _ = tokio::task::spawn_blocking(rehearse).await;
         }
+        let mut guest = None;
         // A link that closes before any set-up was the host's look before it took a snapshot.
-        while !crate::serve(door.open()?, Some(furnished.clone())).await? {}
+        while guest.is_none() {
+            match door.open()? {
+                (NO_LIFELINE, link) => {
+                    crate::serve(door::both_ways(link)?, Some(furnished.clone()), &mut guest).await?
+                }
+                first => return serve_lifelines(door, first, furnished).await,
+            }
+        }
         Ok(())
     })
+}
+
+/// A connection for the same lifeline goes on where the last one stopped. Any other is a new host's.
+async fn serve_lifelines(
+    door: Door,
+    (mut number, mut link): (u64, OwnedFd),
+    furnished: Furnishing,
+) -> Result<()> {
+    let ((caller, mut calls), mut guest) = (mpsc::channel(1), None);
+    std::thread::spawn(move || while door.open().map_or(true, |call| caller.blocking_send(call).is_ok()) {});
+    loop {
+        let (mut lifeline, end) = Lifeline::new();
+        let carrying = async {
+            loop {
+                let (connection, next) = (door::both_ways(link)?, calls.recv());
+                let next = tokio::select! {
+                    next = next => next,
+                    never = async { drop(lifeline.carry(connection).await); std::future::pending().await } => never,
+                };
+                match next.context("the host can no longer connect")? {
+                    (same, next) if same == number => link = next,
+                    other => return anyhow::Ok(other),
+                }
+            }
+        };
+        (number, link) = tokio::select! {
+            other = carrying => other?,
+            served = crate::serve(end, Some(furnished.clone()), &mut guest) => return served,
+        };
+    }
 }
 
 /// Does once what every clone is about to do, so that they find it cached, and share it.
@@ -68,7 +108,7 @@ fn rehearse() -> Result<()> {
     Ok(rustix::fs::syncfs(&disk)?)
 }
 
-/// Call it before any command runs.
+/// For a machine that may have stood still, or be one of many.
 pub(crate) fn become_own(machine: &Machine) -> Result<()> {
     let time = Timespec::try_from(machine.time.duration_since(UNIX_EPOCH)?)?;
     rustix::time::clock_settime(ClockId::Realtime, time).context("could not set the clock")?;
@@ -77,5 +117,9 @@ pub(crate) fn become_own(machine: &Machine) -> Result<()> {
     // SAFETY: this request takes no argument.
     let reseeded = unsafe { libc::ioctl(random.as_raw_fd(), RNDRESEEDCRNG) };
     ensure!(reseeded == 0, "could not reseed the random numbers");
+    Ok(())
+}
+
+pub(crate) fn add_folders(machine: &Machine) -> Result<()> {
     machine.folders.iter().try_for_each(|folder| root::back_with_disk(Path::new(folder)))
 }

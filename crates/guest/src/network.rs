@@ -12,12 +12,13 @@ use std::time::Duration;
 use anyhow::Result;
 use simple_dns::rdata::RData;
 use simple_dns::{CLASS, Packet, PacketFlag, QTYPE, ResourceRecord, TYPE};
-use tokio::net::{TcpListener, TcpStream, UdpSocket};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream, UdpSocket, UnixStream};
 use tokio::sync::Semaphore;
 use tokio::task::spawn_local;
-use wire::link::Link;
-use wire::network::{Dial, NAME_SERVER};
-use wire::{Setup, frame, limits};
+use wire::link::{Link, Stream};
+use wire::network::{Dial, Listener, NAME_SERVER};
+use wire::{Ack, Setup, frame, limits};
 
 /// Each name gets the next address after this one, and that tells where a connection was meant to go.
 const FIRST_ADDRESS: u32 = Ipv4Addr::new(127, 128, 0, 1).to_bits();
@@ -28,18 +29,18 @@ const ANSWER_SECONDS: u32 = 5;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 pub(crate) struct Network {
-    link: Link,
+    link: RefCell<Link>,
     connections: Semaphore,
     addresses: RefCell<HashMap<String, Ipv4Addr>>,
     names: RefCell<HashMap<IpAddr, String>>,
     listening: RefCell<HashSet<SocketAddr>>,
 }
 
-/// Starts listening, and adds the proxy's variables. Returns its address, and warnings.
-pub(crate) async fn start(link: Link, setup: &mut Setup) -> Result<(SocketAddr, Vec<String>)> {
+/// Starts listening. Also returns the proxy's address, and warnings.
+pub(crate) async fn start(link: Link, setup: &Setup) -> Result<(Rc<Network>, SocketAddr, Vec<String>)> {
     let (addresses, names, listening) = Default::default();
     let network = Rc::new(Network {
-        link,
+        link: link.into(),
         connections: Semaphore::new(limits::CONNECTIONS),
         addresses,
         names,
@@ -55,6 +56,14 @@ pub(crate) async fn start(link: Link, setup: &mut Setup) -> Result<(SocketAddr, 
         }
     };
 
+    // Without a network of our own, these ports would be the host's.
+    let captured =
+        if setup.confinement.is_some() { network.clone().capture(&setup.forwarded).await } else { Ok(()) };
+    let warning = |error| format!("programs that ignore proxy variables will have no network: {error}");
+    Ok((network, proxy, captured.err().map(warning).into_iter().collect()))
+}
+
+pub(crate) fn add_variables(setup: &mut Setup, proxy: SocketAddr) {
     let guest = wire::shell_line(&setup.guest);
     let mut set = |name: &str, value: OsString| setup.environment.push((name.into(), value));
     for name in ["http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"] {
@@ -65,19 +74,48 @@ pub(crate) async fn start(link: Link, setup: &mut Setup) -> Result<(SocketAddr, 
     }
     set("GIT_SSH_COMMAND", format!("{guest} {} {proxy}", crate::ssh::COMMAND).into());
     set("GIT_SSH_VARIANT", "ssh".into());
+}
 
-    // Without a network of our own, these ports would be the host's.
-    let captured = if setup.confinement.is_some() { network.capture(&setup.forwarded).await } else { Ok(()) };
-    let warning = |error| format!("programs that ignore proxy variables will have no network: {error}");
-    Ok((proxy, captured.err().map(warning).into_iter().collect()))
+/// Carries a connection from the host to a program in here.
+pub(crate) async fn connect(listener: Listener, mut stream: Stream) -> Result<()> {
+    async fn relay(
+        server: io::Result<impl AsyncRead + AsyncWrite + Unpin>,
+        stream: &mut Stream,
+    ) -> Result<()> {
+        let answer: Ack = server.as_ref().map(drop).map_err(ToString::to_string);
+        frame::send(stream, &answer).await?;
+        Ok(wire::link::splice(&mut server?, stream).await?)
+    }
+    match listener {
+        Listener::Socket(path) => relay(UnixStream::connect(path).await, &mut stream).await,
+        Listener::Port { host, port } => {
+            let server = TcpStream::connect((host, port)).await;
+            relay(server.and_then(|server| server.set_nodelay(true).map(|()| server)), &mut stream).await
+        }
+    }
 }
 
 impl Network {
-    async fn capture(self: Rc<Self>, forwarded: &[(String, SocketAddr)]) -> io::Result<()> {
+    /// For a machine that a new host has taken over.
+    pub(crate) fn renew(self: &Rc<Self>, link: Link, setup: &Setup) {
+        self.link.replace(link);
+        self.forward(&setup.forwarded);
+    }
+
+    fn forward(self: &Rc<Self>, forwarded: &[(String, SocketAddr)]) {
         for (host, address) in forwarded {
             self.names.borrow_mut().entry(address.ip()).or_insert(host.clone());
             self.listen(*address);
         }
+    }
+
+    async fn dial(&self, dial: &Dial) -> io::Result<Stream> {
+        let link = self.link.borrow().clone();
+        link.request(dial).await
+    }
+
+    async fn capture(self: Rc<Self>, forwarded: &[(String, SocketAddr)]) -> io::Result<()> {
+        self.forward(forwarded);
         for port in [80, 443] {
             spawn_local(self.clone().accept(TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).await?, false));
         }
@@ -127,7 +165,7 @@ impl Network {
     }
 
     async fn ports_of(&self, name: String) -> io::Result<Vec<u16>> {
-        frame::receive(&mut self.link.request(&Dial::Ports(name)).await?).await
+        frame::receive(&mut self.dial(&Dial::Ports(name)).await?).await
     }
 
     /// A port that a program of the sandbox's has taken stays that program's.
@@ -162,14 +200,7 @@ impl Network {
             || self.names.borrow().get(&dialled.ip()).cloned().unwrap_or_else(|| dialled.ip().to_string());
         let dial = if is_proxy { Dial::Proxy } else { Dial::Direct { host: host(), port: dialled.port() } };
         client.set_nodelay(true)?;
-        let mut stream = self.link.request(&dial).await?;
-        tokio::io::copy_bidirectional_with_sizes(
-            &mut client,
-            &mut stream,
-            limits::CHUNK_BYTES,
-            limits::CHUNK_BYTES,
-        )
-        .await?;
-        Ok(())
+        let mut stream = self.dial(&dial).await?;
+        Ok(wire::link::splice(&mut client, &mut stream).await?)
     }
 }

@@ -3,10 +3,11 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -27,6 +28,8 @@ const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) struct Processes {
     setup: Setup,
+    /// A clone of a machine gets its own.
+    pub(crate) environment: RefCell<Vec<(OsString, OsString)>>,
     waiting: RefCell<HashMap<Pid, Waiter>>,
     pub(crate) started: Notify,
     /// Only in a virtual machine.
@@ -51,12 +54,18 @@ impl Child {
 }
 
 impl Processes {
-    pub(crate) fn start(setup: Setup) -> io::Result<Rc<Self>> {
+    pub(crate) fn start(mut setup: Setup) -> io::Result<Rc<Self>> {
         rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
         let mut exits = signal(SignalKind::child())?;
         let in_machine = setup.confinement.filter(|_| setup.machine.is_some());
         let upkeep = in_machine.map(|limits| Upkeep::start(limits.memory_bytes)).transpose()?;
-        let processes = Rc::new(Self { setup, waiting: RefCell::default(), started: Notify::new(), upkeep });
+        let processes = Rc::new(Self {
+            environment: std::mem::take(&mut setup.environment).into(),
+            setup,
+            waiting: RefCell::default(),
+            started: Notify::new(),
+            upkeep,
+        });
         let reaper = processes.clone();
         tokio::task::spawn_local(async move {
             while exits.recv().await.is_some() {
@@ -71,14 +80,22 @@ impl Processes {
         Ok(processes)
     }
 
-    pub(crate) fn variable(&self, name: &str) -> Option<&OsStr> {
-        self.setup.environment.iter().find(|(key, _)| key == name).map(|(_, value)| value.as_os_str())
+    pub(crate) fn variable(&self, name: &str) -> Option<OsString> {
+        self.environment.borrow().iter().find(|(key, _)| key == name).map(|(_, value)| value.clone())
+    }
+
+    /// As a command would find it, or a shell where it starts with `~`.
+    pub(crate) fn path(&self, given: &OsStr) -> PathBuf {
+        match Path::new(given).strip_prefix("~") {
+            Ok(rest) => Path::new(&self.variable("HOME").unwrap_or_default()).join(rest),
+            Err(_) => Path::new(&self.setup.directory).join(given),
+        }
     }
 
     /// A command with the sandbox's environment and limits, in a session of its own.
     pub(crate) fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
-        command.env_clear().envs(self.setup.environment.iter().map(|(key, value)| (key, value)));
+        command.env_clear().envs(self.environment.borrow().iter().map(|(key, value)| (key, value)));
         command.current_dir(&self.setup.directory);
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
         let confinement = self.setup.confinement.filter(|_| self.upkeep.is_none());

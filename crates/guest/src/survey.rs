@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Read};
-use std::os::unix::ffi::OsStrExt;
+use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
@@ -54,26 +54,40 @@ async fn report(survey: &Survey, stream: &mut Stream, processes: &Processes) -> 
         }
     }
 
-    worktree::walk(root, &survey.excludes, &mut changes)?;
+    if survey.is_partial {
+        for path in changes.unseen.keys().cloned().collect::<Vec<_>>() {
+            if root.join(&path).symlink_metadata().is_ok_and(|metadata| !metadata.is_dir()) {
+                changes.entry(&path, Kind::File, false);
+            }
+        }
+    } else {
+        worktree::walk(root, &survey.excludes, &mut changes)?;
+    }
     for path in changes.unseen.into_keys() {
         frame::send(stream, &Found::Deleted(path)).await?;
     }
     for (path, mode) in changes.files {
-        frame::send(stream, &Found::File(path.clone(), mode)).await?;
-        send_file(&root.join(path), mode, stream).await?;
+        let Some((stamp, content)) = open(&root.join(&path), mode)? else {
+            frame::send(stream, &Found::Deleted(path)).await?;
+            continue;
+        };
+        frame::send(stream, &Found::File(path, mode, stamp)).await?;
+        send_file(content, stream).await?;
     }
     for name in changes.left_out {
         frame::send(stream, &Found::LeftOut(name)).await?;
     }
 
-    let output = Path::new(&survey.output);
+    let Some(output) = survey.output.as_ref().map(Path::new) else { return Ok(()) };
     let mut kept = Changes { keeps_ignored: true, ..Changes::new(output) };
     if output.is_dir() {
         worktree::walk(output, "", &mut kept)?;
     }
     for (path, mode) in kept.files.into_iter().filter(|(_, mode)| *mode != Mode::Symlink) {
-        frame::send(stream, &Found::Output(path.clone())).await?;
-        send_file(&output.join(path), mode, stream).await?;
+        if let Some((_, content)) = open(&output.join(&path), mode)? {
+            frame::send(stream, &Found::Output(path)).await?;
+            send_file(content, stream).await?;
+        }
     }
     Ok(())
 }
@@ -162,12 +176,30 @@ fn make_readable(path: &Path, needed: u32) {
     }
 }
 
-async fn send_file(path: &Path, mode: Mode, stream: &mut Stream) -> Result<()> {
-    if mode == Mode::Symlink {
-        return send_content(fs_err::read_link(path)?.as_os_str().as_bytes(), stream).await;
+type Opened = ((Stamp, bool), Box<dyn Read>);
+
+/// `None` if a program that still runs has removed it.
+fn open(path: &Path, mode: Mode) -> Result<Option<Opened>> {
+    let read = || -> io::Result<(_, Box<dyn Read>)> {
+        if mode == Mode::Symlink {
+            let stamp = Stamp::of(&path.symlink_metadata()?);
+            return Ok((
+                stamp,
+                Box::new(io::Cursor::new(fs_err::read_link(path)?.into_os_string().into_vec())),
+            ));
+        }
+        make_readable(path, 0o400);
+        let file = fs_err::File::open(path)?;
+        Ok((Stamp::of(&file.metadata()?), Box::new(file)))
+    };
+    match read() {
+        Ok((stamp, content)) => Ok(Some(((stamp, stamp.is_settled()), content))),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(error.into()),
     }
-    make_readable(path, 0o400);
-    let mut file = fs_err::File::open(path)?;
+}
+
+async fn send_file(mut file: impl Read, stream: &mut Stream) -> Result<()> {
     let mut buffer = Vec::new();
     while file.by_ref().take(CHUNK_BYTES as u64).read_to_end(&mut buffer)? > 0 {
         frame::send_data(stream, Channel::Output, &buffer).await?;

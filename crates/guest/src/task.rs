@@ -45,7 +45,7 @@ pub(crate) async fn run(
         scratch: folder("TMPDIR", "/tmp").join("steading"),
     };
     let placeholder =
-        |(name, _): &(String, _)| Some((name.clone(), processes.variable(name)?.to_str()?.to_owned()));
+        |(name, _): &(String, _)| Some((name.clone(), processes.variable(name)?.into_string().ok()?));
     let mut placeholders: Vec<_> = task.place.secrets.iter().filter_map(placeholder).collect();
     placeholders.sort_by_key(|(name, _)| std::cmp::Reverse(name.len()));
     let shell = find_shell(&processes);
@@ -66,9 +66,9 @@ pub(crate) async fn run(
 }
 
 fn find_shell(processes: &Processes) -> PathBuf {
-    let mut candidates = std::env::split_paths(processes.variable("PATH").unwrap_or_default())
-        .filter(|folder| folder.is_absolute())
-        .map(|folder| folder.join("bash"));
+    let path = processes.variable("PATH").unwrap_or_default();
+    let mut candidates =
+        std::env::split_paths(&path).filter(|folder| folder.is_absolute()).map(|folder| folder.join("bash"));
     candidates.find(|bash| bash.is_file()).unwrap_or_else(|| "/bin/sh".into())
 }
 

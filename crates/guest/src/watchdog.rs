@@ -12,12 +12,18 @@ use crate::processes::{Processes, kill_descendants};
 const PERIOD: Duration = Duration::from_millis(50);
 /// Counting takes at most one part in this many of a core.
 const DUTY: u32 = 20;
+const LISTED_PROGRAMS: usize = 20;
+/// While programs only wait, they are counted less and less often, down to this.
+const LONGEST_PERIOD: Duration = Duration::from_secs(1);
 
 pub(crate) struct Process {
     pub(crate) pid: Pid,
     pub(crate) parent: i32,
     threads: u64,
     resident_bytes: u64,
+    name: String,
+    /// Its own, and those of the children that it has waited for.
+    ticks: [u64; 2],
 }
 
 pub(crate) fn census() -> impl Iterator<Item = Process> {
@@ -28,28 +34,52 @@ pub(crate) fn census() -> impl Iterator<Item = Process> {
         let fields = str::from_utf8(stat.rsplit(|&b| b == b')').next()?).ok()?;
         let field = |number: usize| fields.split_ascii_whitespace().nth(number - 3)?.parse::<u64>().ok();
         let resident_bytes = field(24)? * rustix::param::page_size() as u64;
-        Some(Process { pid, parent: field(4)? as i32, threads: field(20)?, resident_bytes })
+        let name = &stat[stat.iter().position(|&b| b == b'(')? + 1..stat.len() - fields.len() - 1];
+        let (name, ticks) =
+            (String::from_utf8_lossy(name).into_owned(), [field(14)? + field(15)?, field(16)? + field(17)?]);
+        Some(Process { pid, parent: field(4)? as i32, threads: field(20)?, resident_bytes, name, ticks })
     })
+}
+
+/// The names of some of the programs, and the processor time that all have had.
+pub(crate) fn activity() -> (Vec<String>, u64) {
+    let (mut names, mut ticks) = (Vec::new(), 0);
+    // The kernel's own threads have no memory.
+    for Process { pid, name, ticks: [own, of_children], .. } in
+        census().filter(|process| process.resident_bytes > 0)
+    {
+        ticks += of_children;
+        if pid != rustix::process::getpid() {
+            ticks += own;
+            names.extend((names.len() < LISTED_PROGRAMS && !names.contains(&name)).then_some(name));
+        }
+    }
+    (names, ticks)
 }
 
 /// Costs nothing while no command runs.
 pub(crate) async fn watch(processes: Rc<Processes>, limits: Confinement) {
     loop {
         processes.started.notified().await;
-        let mut pause = PERIOD;
+        let (mut pause, mut before) = (PERIOD, None);
         loop {
-            tokio::time::sleep(pause).await;
+            tokio::select! {
+                () = tokio::time::sleep(pause) => {}
+                () = processes.started.notified(), if pause > PERIOD => tokio::time::sleep(PERIOD).await,
+            }
             if !processes.reap() {
                 break;
             }
             let began = Instant::now();
-            enforce(&processes, limits);
-            pause = PERIOD.max(began.elapsed() * DUTY);
+            let load = enforce(&processes, limits);
+            let is_still = load.is_some() && std::mem::replace(&mut before, load) == load;
+            pause = if is_still { LONGEST_PERIOD.min(pause * 2) } else { PERIOD }.max(began.elapsed() * DUTY);
         }
     }
 }
 
-fn enforce(processes: &Processes, limits: Confinement) {
+/// Returns how many threads there are and how much time they have had, unless it has killed them.
+fn enforce(processes: &Processes, limits: Confinement) -> Option<(u64, u64)> {
     let own = rustix::process::getpid();
     let mut all = Vec::new();
     let mut threads = 0;
@@ -58,7 +88,8 @@ fn enforce(processes: &Processes, limits: Confinement) {
         if threads > limits.processes {
             processes
                 .report_limit(&format!("the sandbox's limit of {} processes was reached", limits.processes));
-            return kill_descendants();
+            kill_descendants();
+            return None;
         }
         all.push(process);
     }
@@ -73,6 +104,7 @@ fn enforce(processes: &Processes, limits: Confinement) {
         processes.report_limit(&out_of_memory(limits.memory_bytes));
         let _ = rustix::process::kill_process(largest.pid, Signal::KILL);
     }
+    Some((threads, all.iter().flat_map(|process| process.ticks).sum()))
 }
 
 pub(crate) fn out_of_memory(limit: u64) -> String {

@@ -188,7 +188,7 @@ fn not_an_archive(error: io::Error) -> anyhow::Error {
     anyhow::anyhow!(cause).context("it is not a tar archive, or is damaged")
 }
 
-struct Hashed<R>(R, digest::Context);
+pub(crate) struct Hashed<R>(pub(crate) R, pub(crate) digest::Context);
 
 impl<R: Read> Read for Hashed<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {

@@ -3,8 +3,10 @@
 
 pub mod apt;
 mod archive;
+mod cleaning;
 mod download;
 mod draft;
+mod export;
 pub mod firecracker;
 pub mod kernel;
 mod modules;
@@ -16,6 +18,7 @@ mod workshop;
 
 pub use crate::download::Downloads;
 pub use crate::draft::Draft;
+pub use crate::export::export;
 pub use crate::progress::Progress;
 pub use crate::recipe::{DEFAULT_IMAGE, FALLBACK_BASE, Recipe};
 pub use crate::shelf::{Details, Shelf, check_name};

@@ -20,7 +20,7 @@ use crate::overlay::{NoOverlays, Overlays};
 use crate::spawn::{CommandLine, Process};
 use crate::toolchains::Toolchains;
 use crate::view::{Content, Part, View};
-use crate::{Access, Account, GUEST_COMMAND, Mount, Spec, network, package_store, system};
+use crate::{Access, Account, GUEST_COMMAND, Mount, Spec, network, package_store, reuse, system};
 
 const GUEST_INSIDE: &str = "/run/steading/guest";
 
@@ -44,7 +44,6 @@ pub(crate) fn program(account: &Account) -> Result<PathBuf> {
     account.find("bwrap").ok_or_else(|| problem("bubblewrap is not installed", install_hint("bubblewrap")))
 }
 
-/// The words that run the guest inside.
 pub(crate) fn guest_command(spec: &Spec) -> Vec<String> {
     if spec.image.is_some() {
         Kit::new(&spec.guest).command
@@ -91,6 +90,9 @@ fn start(
     link: BorrowedFd<'_>,
     maker: Maker<'_>,
 ) -> Result<Process> {
+    if spec.is_lasting {
+        reuse::disarm(spec, view)?;
+    }
     let mut overlays = Overlays::default();
     let parts = parts(spec, view, shared, &mut overlays)?;
     let mut command = CommandLine::new(program);

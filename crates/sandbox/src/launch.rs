@@ -19,6 +19,7 @@ use crate::bwrap::Maker;
 use crate::namespaces::Namespaces;
 use crate::running::Body;
 use crate::spawn::{CommandLine, Process};
+use crate::tether::Tether;
 use crate::{Backend, GUEST_COMMAND, NoOverlays, Sandbox, Spec, bwrap, environment, image, vm};
 
 /// What can be done before a sandbox's mounts, directory and network are known.
@@ -104,16 +105,21 @@ impl Spec {
         Ok(Child { process, socket, report: pipe::Receiver::from_owned_fd(report.into())?, listener })
     }
 
+    /// The words that run the guest inside.
+    pub fn guest_command(&self) -> Vec<String> {
+        let own = || vec![self.guest.display().to_string(), GUEST_COMMAND.into()];
+        if self.backend.isolates() { bwrap::guest_command(self) } else { own() }
+    }
+
     /// Returns the guest's warnings.
     async fn set_up(&self, link: &Link, listener: Option<&TcpListener>) -> Result<Vec<String>> {
-        let own = || vec![self.guest.display().to_string(), GUEST_COMMAND.into()];
         let setup = Setup {
             environment: environment::variables(self),
             directory: self.directory.clone().into(),
             confinement: self.backend.isolates().then_some(self.limits),
             forwarded: self.network.forwarded.clone(),
             proxy_port: listener.map(TcpListener::local_addr).transpose()?.map(|address| address.port()),
-            guest: if self.backend.isolates() { bwrap::guest_command(self) } else { own() },
+            guest: self.guest_command(),
             image: self.image.is_some().then(|| image::setup(self)),
             machine: self.backend.is_machine().then(|| vm::identity(self)).transpose()?,
         };
@@ -131,6 +137,7 @@ impl Launched {
                 (&mut starting).await;
                 let started = Pin::new(&mut starting).take_output().context("it never started").flatten();
                 let (monitor, (link, incoming)) = started.context(could_not_start(spec.backend))?;
+                monitor.process.tether.iter().for_each(Tether::release);
                 (Body::Machine(monitor), Ok((link, incoming, None)))
             }
         };
@@ -141,7 +148,6 @@ impl Launched {
         };
         match in_time(setting_up).await {
             Ok((link, connections, warnings)) => {
-                body.process().tether.release();
                 Ok(Sandbox { link, body, connections: Some(connections), warnings })
             }
             Err(error) => {

@@ -11,6 +11,7 @@ mod namespaces;
 mod network;
 mod overlay;
 mod package_store;
+mod reuse;
 mod running;
 pub mod secret_files;
 mod spawn;
@@ -32,7 +33,8 @@ pub use crate::image::Image;
 pub use crate::launch::{Launched, Prepared};
 pub use crate::network::Network;
 pub use crate::overlay::{NoOverlays, hide_in_overlay};
-pub use crate::running::Sandbox;
+pub use crate::reuse::{copy_confined, image_layer};
+pub use crate::running::{Sandbox, new_id};
 
 /// The subcommand that makes the executable a guest.
 pub const GUEST_COMMAND: &str = "guest";
@@ -98,7 +100,7 @@ pub struct Spec {
     pub account: Account,
     /// The executable that runs as the guest.
     pub guest: PathBuf,
-    /// A fresh folder for the sandbox's home, temporary files and layers.
+    /// A folder for the sandbox's home, temporary files and layers.
     pub folder: PathBuf,
     /// The host folder that takes the sandbox's output files.
     pub output: PathBuf,
@@ -114,6 +116,8 @@ pub struct Spec {
     /// Without one, the system and the toolchains are the host's.
     pub image: Option<Image>,
     pub vm: Option<vm::Vm>,
+    /// It starts again and again on the same files, and outlasts the commands that use it.
+    pub is_lasting: bool,
 }
 
 impl Spec {

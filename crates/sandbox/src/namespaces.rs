@@ -11,6 +11,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags};
 use tokio::net::TcpListener;
+use wire::network::{add_name_server_address, raise_loopback};
 
 use crate::spawn::{Descriptors, in_child};
 
@@ -20,6 +21,8 @@ const BACKLOG: i32 = 1024;
 pub(crate) struct Namespaces {
     user: OwnedFd,
     network: OwnedFd,
+    /// Bubblewrap fails if the loopback device of a network that it has made is up already.
+    is_ours: bool,
 }
 
 impl Namespaces {
@@ -33,7 +36,11 @@ impl Namespaces {
             set(c"/proc/self/uid_map", &users)?;
             set(c"/proc/self/gid_map", &groups)?;
             let open = |file| rustix::fs::open(file, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty());
-            Ok(Self { user: open(c"/proc/self/ns/user")?, network: open(c"/proc/self/ns/net")? })
+            Ok(Self {
+                user: open(c"/proc/self/ns/user")?,
+                network: open(c"/proc/self/ns/net")?,
+                is_ours: true,
+            })
         };
         // SAFETY: the closure only makes system calls.
         unsafe { aside(make) }
@@ -46,7 +53,7 @@ impl Namespaces {
         match unsafe { libc::ioctl(network.as_raw_fd(), libc::NS_GET_USERNS) } {
             -1 => Err(io::Error::last_os_error()),
             // SAFETY: the descriptor is open, and nothing else owns it.
-            user => Ok(Self { user: unsafe { OwnedFd::from_raw_fd(user) }, network }),
+            user => Ok(Self { user: unsafe { OwnedFd::from_raw_fd(user) }, network, is_ours: false }),
         }
     }
 
@@ -69,7 +76,8 @@ impl Namespaces {
         // SAFETY: the closure only makes system calls.
         let socket = unsafe { aside(open) }?;
         // A socket stays in the namespace in which it was made.
-        wire::network::raise_loopback(socket.as_fd())?;
+        let configure = if self.is_ours { raise_loopback } else { add_name_server_address };
+        configure(socket.as_fd())?;
         rustix::net::bind(&socket, &SocketAddr::from(([0, 0, 0, 0], 0)))?;
         rustix::net::listen(&socket, BACKLOG)?;
         TcpListener::from_std(socket.into())

@@ -69,7 +69,6 @@ pub fn hide_in_overlay(folder: &Path, lower: &Path, path: &Path) -> Result<()> {
         .with_context(|| format!("could not withhold {}", lower.join(path).display()))
 }
 
-fn layer(folder: &Path, lower: &Path) -> PathBuf {
-    use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-    folder.join(format!("layer-{:016x}", BuildHasherDefault::<DefaultHasher>::new().hash_one(lower)))
+pub(crate) fn layer(folder: &Path, lower: &Path) -> PathBuf {
+    folder.join(format!("layer-{}", wire::system::flat_name(lower)))
 }

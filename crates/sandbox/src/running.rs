@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use rustix::process::Signal;
+use serde::de::DeserializeOwned;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpListener;
 use tokio::time::timeout;
 use wire::frame::{Channel, Frame};
@@ -12,6 +14,7 @@ use wire::process::{Command, Exit, Id};
 use wire::{Ack, Open, frame, limits};
 
 use crate::spawn::Process;
+use crate::tether::Tether;
 use crate::vm::{Logs, Monitor};
 
 const STOP_TIMEOUT: Duration = Duration::from_secs(6);
@@ -31,9 +34,21 @@ pub struct Sandbox {
 pub(crate) enum Body {
     Process(Process),
     Machine(Monitor),
+    /// Another process owns it, and passes our streams on.
+    Elsewhere,
+}
+
+/// One that no other user of the sandbox has, and no job.
+pub fn new_id() -> Id {
+    Id(fastrand::u64(1 << 32..))
 }
 
 impl Sandbox {
+    /// For a link to the process that owns it.
+    pub fn elsewhere(link: Link) -> Self {
+        Self { link, body: Body::Elsewhere, connections: None, warnings: Vec::new() }
+    }
+
     pub async fn open(&self, request: &Open) -> std::io::Result<Stream> {
         self.link.request(request).await
     }
@@ -42,26 +57,121 @@ impl Sandbox {
     pub async fn run(
         &self,
         words: Vec<String>,
+        hear: impl FnMut(Channel, &[u8]) -> Result<()>,
+    ) -> Result<Exit> {
+        self.run_fed(words, &mut tokio::io::empty(), hear).await
+    }
+
+    /// Also returns the start of all that it printed.
+    pub async fn output(
+        &self,
+        words: Vec<String>,
+        input: &mut (impl AsyncRead + Unpin),
+    ) -> Result<(Exit, String)> {
+        let mut said = Vec::new();
+        let hear = |_, bytes: &[u8]| {
+            said.extend(bytes.iter().take(limits::FRAME_BYTES - said.len()));
+            Ok(())
+        };
+        let exit = self.run_fed(words, input, hear).await?;
+        Ok((exit, String::from_utf8_lossy(said.trim_ascii()).into_owned()))
+    }
+
+    async fn run_fed(
+        &self,
+        words: Vec<String>,
+        input: &mut (impl AsyncRead + Unpin),
         mut hear: impl FnMut(Channel, &[u8]) -> Result<()>,
     ) -> Result<Exit> {
-        let arguments = words.into_iter().map(Into::into).collect();
-        let mut stream = self.open(&Open::Exec(Command { id: Id(0), arguments, terminal: None })).await?;
-        stream.shutdown().await?;
-        loop {
-            match frame::receive_frame(&mut stream).await?.context("the link closed")? {
-                Frame::Data(channel, bytes) => hear(channel, &bytes)?,
-                Frame::Message(exit) => return Ok(exit),
+        let command = Command {
+            id: new_id(),
+            arguments: words.into_iter().map(Into::into).collect(),
+            ..Command::default()
+        };
+        let (mut from_guest, mut to_guest) = tokio::io::split(self.open(&Open::Exec(command)).await?);
+        let feeding = async {
+            let _ = tokio::io::copy(input, &mut to_guest).await;
+            let _ = to_guest.shutdown().await;
+            std::future::pending().await
+        };
+        let hearing = async {
+            loop {
+                match frame::receive_frame(&mut from_guest)
+                    .await?
+                    .ok_or(std::io::Error::other("the link closed"))?
+                {
+                    Frame::Data(channel, bytes) => hear(channel, &bytes)?,
+                    Frame::Message(exit) => return Ok(exit),
+                }
             }
-        }
+        };
+        tokio::select! { exit = hearing => exit, never = feeding => never }
+    }
+
+    /// For a request that takes the guest no real work.
+    pub async fn ask<T: DeserializeOwned>(&self, request: &Open) -> Result<T> {
+        let asking = async { frame::receive(&mut self.open(request).await?).await };
+        Ok(timeout(limits::ACK_TIMEOUT, asking).await.context("the guest stopped answering")??)
     }
 
     /// Ends every process but the guest, so that files hold still.
     pub async fn quiesce(&self) -> Result<()> {
-        let asking = async { frame::receive::<Ack>(&mut self.open(&Open::Quiesce).await?).await };
-        timeout(limits::ACK_TIMEOUT, asking)
-            .await
-            .context("the guest stopped answering")??
-            .map_err(anyhow::Error::msg)
+        self.ask::<Ack>(&Open::Quiesce).await?.map_err(anyhow::Error::msg)
+    }
+
+    /// Returns once its guest or its VMM has died.
+    pub async fn ended(&self) {
+        match &self.body {
+            Body::Process(process) => process.wait().await,
+            Body::Machine(monitor) if !monitor.is_parked() => monitor.process.wait().await,
+            _ => std::future::pending().await,
+        }
+    }
+
+    pub fn can_park(&self) -> bool {
+        matches!(&self.body, Body::Machine(monitor) if monitor.parking.is_some())
+    }
+
+    pub fn is_parked(&self) -> bool {
+        matches!(&self.body, Body::Machine(monitor) if monitor.is_parked())
+    }
+
+    /// Puts its memory on the disk, and ends its VMM. The link waits meanwhile.
+    pub async fn park(&mut self) -> Result<()> {
+        // So that its disk is of use without its memory too.
+        let _ = self.ask::<Ack>(&Open::Flush).await;
+        let Body::Machine(monitor) = &mut self.body else { anyhow::bail!("only a VM can be parked") };
+        monitor.park().await.context("could not park the VM")
+    }
+
+    pub async fn wake(&mut self) -> Result<()> {
+        let Body::Machine(monitor) = &mut self.body else { return Ok(()) };
+        if !monitor.is_parked() {
+            return Ok(());
+        }
+        let machine = monitor.wake().await.context("could not wake the VM")?;
+        monitor.process.tether.iter().for_each(Tether::release);
+        self.ask::<Ack>(&Open::Wake(machine)).await?.map_err(anyhow::Error::msg)
+    }
+
+    /// A machine's files do not change until `work` is done. Those of any other sandbox may.
+    pub async fn holding_still<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        match &self.body {
+            Body::Machine(monitor) if monitor.is_parked() => work.await,
+            Body::Machine(_) if self.can_park() => {
+                self.park().await?;
+                let done = work.await;
+                self.wake().await.and(done)
+            }
+            Body::Machine(monitor) => {
+                let _ = self.ask::<Ack>(&Open::Flush).await;
+                monitor.process.signal(Signal::STOP);
+                let done = work.await;
+                monitor.process.signal(Signal::CONT);
+                done
+            }
+            _ => work.await,
+        }
     }
 
     /// For an error of the link: what the guest printed as it died, if it did.
@@ -73,7 +183,7 @@ impl Sandbox {
     pub fn logs(&self) -> Logs {
         match &self.body {
             Body::Machine(monitor) => monitor.logs.clone(),
-            Body::Process(_) => Logs::default(),
+            Body::Process(_) | Body::Elsewhere => Logs::default(),
         }
     }
 
@@ -96,15 +206,9 @@ impl Sandbox {
 }
 
 impl Body {
-    pub(crate) fn process(&self) -> &Process {
-        match self {
-            Self::Process(process) => process,
-            Self::Machine(monitor) => &monitor.process,
-        }
-    }
-
     pub(crate) async fn explain(&mut self, error: anyhow::Error) -> anyhow::Error {
         match self {
+            Self::Elsewhere => error,
             Self::Process(process) => {
                 let mut words = Vec::new();
                 let mut errors = (&mut process.errors).take(LAST_WORDS_BYTES);
@@ -124,6 +228,7 @@ impl Body {
 
     pub(crate) async fn kill(&mut self) {
         match self {
+            Self::Elsewhere => {}
             Self::Process(process) => process.kill().await,
             Self::Machine(monitor) => monitor.end().await,
         }

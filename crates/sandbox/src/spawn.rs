@@ -20,23 +20,27 @@ use crate::tether::Tether;
 const STACK_BYTES: usize = 64 << 10;
 
 /// A program and its arguments. It gets an empty environment.
-pub(crate) struct CommandLine(Vec<Vec<u8>>);
+pub(crate) struct CommandLine {
+    words: Vec<Vec<u8>>,
+    /// For a program that would not end by itself if we died.
+    pub(crate) is_tethered: bool,
+}
 
 pub(crate) struct Process {
     pid: Pid,
     /// Readable once the process has ended.
     handle: AsyncFd<OwnedFd>,
     pub(crate) errors: pipe::Receiver,
-    pub(crate) tether: Tether,
+    pub(crate) tether: Option<Tether>,
 }
 
 impl CommandLine {
     pub(crate) fn new(program: &Path) -> Self {
-        Self(vec![program.as_os_str().as_bytes().to_vec()])
+        Self { words: vec![program.as_os_str().as_bytes().to_vec()], is_tethered: false }
     }
 
     pub(crate) fn arg(&mut self, argument: impl AsRef<OsStr>) -> &mut Self {
-        self.0.push(argument.as_ref().as_bytes().to_vec());
+        self.words.push(argument.as_ref().as_bytes().to_vec());
         self
     }
 
@@ -78,16 +82,17 @@ impl CommandLine {
         &self,
         input: BorrowedFd<'_>,
         prepare: &dyn Fn() -> io::Result<()>,
-    ) -> io::Result<(Pid, PipeReader, Tether)> {
-        let words = self.0.iter().map(|word| CString::new(word.as_slice())).collect::<Result<Vec<_>, _>>()?;
+    ) -> io::Result<(Pid, PipeReader, Option<Tether>)> {
+        let words =
+            self.words.iter().map(|word| CString::new(word.as_slice())).collect::<Result<Vec<_>, _>>()?;
         let arguments: Vec<_> = words.iter().map(|word| word.as_ptr()).chain([std::ptr::null()]).collect();
-        let ((errors, complaints), tether) = (io::pipe()?, Tether::new()?);
+        let ((errors, complaints), tether) = (io::pipe()?, self.is_tethered.then(Tether::new).transpose()?);
         let start = || {
             // Its own session keeps it from the terminal, and the terminal's Ctrl-C for us to handle.
             rustix::process::setsid()?;
             rustix::process::chdir(c"/")?;
             // SAFETY: this is such a child.
-            unsafe { tether.tie() }?;
+            tether.iter().try_for_each(|tether| unsafe { tether.tie() })?;
             rustix::stdio::dup2_stdin(input)?;
             rustix::stdio::dup2_stdout(&complaints)?;
             rustix::stdio::dup2_stderr(&complaints)?;
@@ -110,13 +115,14 @@ impl Process {
     }
 
     pub(crate) async fn kill(&self) {
-        self.send_kill();
+        self.signal(Signal::KILL);
         self.wait().await;
     }
 
-    pub(crate) fn send_kill(&self) {
+    /// To its whole group.
+    pub(crate) fn signal(&self, signal: Signal) {
         // Its id cannot be another's: it is not reaped until it is dropped.
-        let _ = rustix::process::kill_process_group(self.pid, Signal::KILL);
+        let _ = rustix::process::kill_process_group(self.pid, signal);
     }
 }
 

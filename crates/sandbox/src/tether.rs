@@ -1,4 +1,4 @@
-//! Ends a sandbox whose host dies while it starts. Bubblewrap's `--die-with-parent` takes effect late, and
+//! Ends a jail whose host dies while it starts. Bubblewrap's `--die-with-parent` takes effect late, and
 //! until then the first process of its PID namespace heeds nothing but a `kill` from outside. So a process
 //! of ours stands by in its group to send one.
 
@@ -40,7 +40,7 @@ impl Tether {
         Ok(())
     }
 
-    /// For when the sandbox has started, and bubblewrap answers for it.
+    /// For when the jail has started, and bubblewrap answers for it.
     pub(crate) fn release(&self) {
         if let Some(keeper) = self.keeper.get() {
             let _ = rustix::process::kill_process(keeper, Signal::KILL);

@@ -7,6 +7,7 @@ mod firecracker;
 mod initramfs;
 mod jail;
 mod monitor;
+mod parking;
 mod qemu;
 mod snapshot;
 
@@ -21,9 +22,10 @@ use wire::link::{Incoming, Link};
 use wire::machine::Machine;
 
 pub use self::firecracker::check_version;
-use self::jail::Jail;
+pub(crate) use self::jail::Jail;
 pub use self::monitor::Logs;
 pub(crate) use self::monitor::Monitor;
+pub use self::parking::{is_parked, memory_folder};
 use crate::libraries::Kit;
 use crate::{Access, Backend, Image, Mount, Spec};
 
@@ -80,15 +82,13 @@ struct Plan<'a> {
 }
 
 pub(crate) async fn start(spec: &Spec) -> Result<Started> {
-    let (vm, image) =
-        spec.vm.as_ref().zip(spec.image.as_ref()).context("a VM needs a kernel and an image")?;
+    let plan = Plan::of(spec)?;
     fs_err::create_dir_all(&spec.folder)?;
-    vm.disk.parent().map_or(Ok(()), fs_err::create_dir_all)?;
-    let plan = Plan { spec, vm, image };
-    if spec.backend == Backend::Firecracker {
-        firecracker::start(&plan).await
-    } else {
-        qemu::start(&plan).await
+    plan.vm.disk.parent().map_or(Ok(()), fs_err::create_dir_all)?;
+    match spec.backend {
+        Backend::Firecracker if spec.is_lasting => parking::start(&plan).await,
+        Backend::Firecracker => firecracker::start(&plan).await,
+        _ => qemu::start(&plan).await,
     }
 }
 
@@ -113,7 +113,13 @@ pub fn check_kvm() -> Result<()> {
     Err(error).hint("turn on virtualization in the firmware, or nested virtualization for this machine; `--sandbox qemu` needs neither")
 }
 
-impl Plan<'_> {
+impl<'a> Plan<'a> {
+    fn of(spec: &'a Spec) -> Result<Self> {
+        let (vm, image) =
+            spec.vm.as_ref().zip(spec.image.as_ref()).context("a VM needs a kernel and an image")?;
+        Ok(Self { spec, vm, image })
+    }
+
     fn memory_mib(&self) -> u64 {
         self.spec.limits.memory_bytes >> 20
     }
@@ -132,6 +138,8 @@ impl Plan<'_> {
     fn boot_jail(&self, own_disk: &Path) -> Result<(Jail<'_>, tempfile::TempPath)> {
         if !own_disk.exists() {
             disk::create_blank(&self.spec.account, own_disk, self.vm.disk_bytes)?;
+        } else if self.spec.is_lasting {
+            disk::grow(&self.spec.account, own_disk, self.vm.disk_bytes)?;
         }
         let (file, initramfs) = tempfile::NamedTempFile::new_in(&self.spec.folder)?.into_parts();
         initramfs::write(file, &Kit::new(&self.spec.guest), &self.vm.kernel)
@@ -146,9 +154,14 @@ impl Plan<'_> {
     /// Huge pages would make a clone copy, and keep, 2 MiB for each byte.
     fn kernel_arguments(&self, own: &str, job: &str) -> String {
         let guest = Kit::new(&self.spec.guest).command;
+        let image = if self.spec.is_lasting {
+            format!("{} {}", wire::machine::ON_IMAGE, self.image.id)
+        } else {
+            String::new()
+        };
         format!(
             "{} {own} quiet panic=-1 mitigations=off init_on_alloc=0 transparent_hugepage=madvise cryptomgr.notests \
-             rdinit={} -- {} {} {job}",
+             rdinit={} -- {} {} {job} {image}",
             arch::KERNEL_ARGUMENTS,
             guest[0],
             guest[1..].join(" "),

@@ -23,6 +23,15 @@ pub enum Event {
         model: String,
         flags: Value,
     },
+    /// A named sandbox has started, on this back end.
+    Up {
+        sandbox: String,
+    },
+    /// What the detached program with this number has printed.
+    Printed {
+        job: u64,
+        text: String,
+    },
     /// It goes on from a copy of that session.
     Forked {
         from: String,
@@ -151,6 +160,8 @@ pub enum Work {
     Unapplied,
     Applied,
     Discarded,
+    /// They are a named sandbox's, which goes on.
+    Lasting,
 }
 
 impl Event {

@@ -64,7 +64,7 @@ pub struct Question {
     pub offer: Vec<Grant>,
 }
 
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct OpenQuestion {
     pub number: i64,
     pub session: String,

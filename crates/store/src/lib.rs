@@ -29,6 +29,7 @@ const MIGRATIONS: &[M<'_>] = &[
     M::up(include_str!("migrations/1.sql")),
     M::up(include_str!("migrations/2.sql")),
     M::up(include_str!("migrations/3.sql")),
+    M::up(include_str!("migrations/4.sql")),
 ];
 const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -60,6 +61,9 @@ pub struct Session {
     pub outcome: Option<Outcome>,
     pub work: Work,
     pub cost: Option<f64>,
+    /// The id of the named sandbox that it runs in, which is its own if it is that sandbox.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub within: Option<String>,
 }
 
 #[derive(Debug, Serialize)]
@@ -123,11 +127,18 @@ impl Store {
             .context("the new session is missing")
     }
 
+    /// From now on its work is in the named sandbox with this id.
+    pub fn lodge(&self, session: &mut Session, sandbox: &str) -> Result<()> {
+        (session.within, session.work) = (Some(sandbox.to_owned()), Work::Lasting);
+        let values = params![session.number, sandbox, name(session.work)?];
+        self.execute("UPDATE sessions SET within = ?2, work = ?3 WHERE number = ?1", values).map(drop)
+    }
+
     pub fn append(&self, session: &Session, event: Event) -> Result<Record> {
         let (time, json) =
             (Timestamp::from_millisecond(Timestamp::now().as_millisecond())?, serde_json::to_string(&event)?);
         let outcome = if let Event::Ended { outcome, .. } = &event { Some(name(outcome)?) } else { None };
-        let is_resumed = matches!(event, Event::Resumed { .. });
+        let is_resumed = matches!(event, Event::Resumed { .. } | Event::Up { .. });
         let work = event.work().map(name).transpose()?;
         let write = || {
             let insert = "INSERT INTO events (session, sequence, time, event)
@@ -135,8 +146,8 @@ impl Store {
             let sequence = self
                 .rows(insert, params![session.number, time.as_millisecond(), json], |row| row.get(0))?
                 .pop();
-            if outcome.is_some() || work.is_some() {
-                let update = "UPDATE sessions SET outcome = iif(?4, NULL, coalesce(?2, outcome)), work = coalesce(?3, work) WHERE number = ?1";
+            if outcome.is_some() || work.is_some() || is_resumed {
+                let update = "UPDATE sessions SET outcome = iif(?4, NULL, coalesce(?2, outcome)), work = iif(within ISNULL, coalesce(?3, work), work) WHERE number = ?1";
                 self.execute(update, params![session.number, outcome, work, is_resumed])?;
             }
             if outcome.is_some() {
@@ -229,6 +240,7 @@ fn session(row: &Row<'_>) -> rusqlite::Result<Session> {
         outcome: row.get::<_, Option<String>>("outcome")?.and_then(named),
         work: named(row.get("work")?).unwrap_or(Work::Unknown),
         cost: row.get("cost")?,
+        within: row.get("within")?,
     })
 }
 

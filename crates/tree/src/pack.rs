@@ -14,11 +14,13 @@ pub struct Packer<W: Write> {
     archive: Builder<W>,
     /// The first name of each file that has several.
     linked: HashMap<(u64, u64), PathBuf>,
+    /// Owner, group and mode by inode, where the files' own are not the true ones. Any other file is root's.
+    pub owners: Option<HashMap<u64, (u32, u32, u32)>>,
 }
 
 impl<W: Write> Packer<W> {
     pub fn new(sink: W) -> Self {
-        Self { archive: Builder::new(sink), linked: HashMap::new() }
+        Self { archive: Builder::new(sink), linked: HashMap::new(), owners: None }
     }
 
     /// Adds `source` and all that `admits` below it, under the name `target`. It follows no symlink, and
@@ -95,9 +97,13 @@ impl<W: Write> Packer<W> {
         let mut header = Header::new_gnu();
         header.set_entry_type(kind);
         header.set_size(0);
-        header.set_mode(metadata.mode() & 0o7777);
-        header.set_uid(metadata.uid().into());
-        header.set_gid(metadata.gid().into());
+        let (user, group, mode) = match &self.owners {
+            Some(owners) => owners.get(&metadata.ino()).copied().unwrap_or((0, 0, metadata.mode())),
+            None => (metadata.uid(), metadata.gid(), metadata.mode()),
+        };
+        header.set_mode(mode & 0o7777);
+        header.set_uid(user.into());
+        header.set_gid(group.into());
         header.set_mtime(metadata.mtime().max(0).unsigned_abs());
         Ok(header)
     }

@@ -22,6 +22,8 @@ pub struct Tree {
     /// Set last, since each entry changes its folder's time.
     folder_times: Vec<(PathBuf, Timestamps)>,
     buffer: Vec<u8>,
+    /// The stream's name for the root.
+    prefix: &'static str,
 }
 
 /// An entry's name below the root. The root's own is empty.
@@ -37,7 +39,12 @@ pub fn name_of(path: &Path) -> Result<PathBuf> {
 impl Tree {
     pub fn at(root: &Path) -> Result<Self> {
         let root = fs_err::File::open(root)?.into_file().into();
-        Ok(Self { root, recent: None, folder_times: Vec::new(), buffer: vec![0; BUFFER_BYTES] })
+        Ok(Self { root, recent: None, folder_times: Vec::new(), buffer: vec![0; BUFFER_BYTES], prefix: "" })
+    }
+
+    /// For a stream whose hard links name their files with this in front. No symlink is then followed at all.
+    pub(crate) fn below(self, prefix: &'static str) -> Self {
+        Self { prefix, ..self }
     }
 
     /// Places everything as the stream has it, but for the owners.
@@ -144,7 +151,7 @@ impl Tree {
                 fs::utimensat(&folder, leaf, &times, AtFlags::SYMLINK_NOFOLLOW)?;
             }
             EntryType::Link => {
-                let first = name_of(&destination)?;
+                let first = name_of(&destination)?.strip_prefix(self.prefix)?.to_owned();
                 let (Some(its_folder), Some(its_name)) = (first.parent(), first.file_name()) else {
                     bail!("it is a hard link to nothing")
                 };
@@ -162,7 +169,9 @@ impl Tree {
     }
 
     fn open(&self, name: &Path, flags: OFlags) -> rustix::io::Result<OwnedFd> {
-        let inside = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
+        let links =
+            if self.prefix.is_empty() { ResolveFlags::NO_MAGICLINKS } else { ResolveFlags::NO_SYMLINKS };
+        let inside = ResolveFlags::IN_ROOT | links;
         loop {
             match fs::openat2(
                 &self.root,

@@ -9,11 +9,16 @@ use serde::{Deserialize, Serialize};
 
 use crate::path::RelativePath;
 
+/// The longest that Linux is built with.
+const TICK_NANOSECONDS: i64 = 10_000_000;
+
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Survey {
     pub root: OsString,
     /// The folder whose files are kept with the session.
-    pub output: OsString,
+    pub output: Option<OsString>,
+    /// Only the sources that the host lists are looked at.
+    pub is_partial: bool,
     /// Ignore rules for the root where it is not a repository.
     pub excludes: String,
     pub repositories: Vec<Repository>,
@@ -93,12 +98,18 @@ pub enum Known {
 }
 
 /// Differs whenever a file was written, replaced or moved. No program can set a change time.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Stamp(u64, u64, i64, i64);
 
 impl Stamp {
     /// No file has it, so whichever is there counts as changed.
     pub const NONE: Self = Self(0, 0, 0, 0);
+
+    /// Whether any later write would change it. One within the same tick of the kernel's clock might not.
+    pub fn is_settled(self) -> bool {
+        let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
+        now.as_nanos() as i64 - self.3 > TICK_NANOSECONDS
+    }
 
     pub fn of(metadata: &Metadata) -> Self {
         let nanoseconds = |seconds: i64, rest| seconds.wrapping_mul(1_000_000_000).wrapping_add(rest);
@@ -137,8 +148,8 @@ impl Mode {
 /// One finding of a survey. Content follows its message as data frames.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Found {
-    /// A file that may have changed, then its content.
-    File(RelativePath, Mode),
+    /// A file that may have changed, with its stamp and whether that is settled, then its content.
+    File(RelativePath, Mode, #[serde(default)] (Stamp, bool)),
     Deleted(RelativePath),
     /// A file in the output folder, then its content.
     Output(RelativePath),
@@ -157,4 +168,14 @@ pub enum Found {
     LeftOut(String),
     Failed(String),
     End,
+}
+
+/// A file of the workspace that the host changes.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Replacement {
+    pub path: RelativePath,
+    /// What must be there.
+    pub expected: Option<Stamp>,
+    /// `None` removes it.
+    pub mode: Option<Mode>,
 }

@@ -5,6 +5,7 @@
 pub mod checkpoint;
 pub mod conversation;
 pub mod frame;
+pub mod lifeline;
 pub mod limits;
 pub mod link;
 pub mod machine;
@@ -20,10 +21,19 @@ use serde::{Deserialize, Serialize};
 /// The first message of a stream that the host opens.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Open {
-    /// Always the link's first stream. Answered with warnings, which are usually none.
+    /// Always the link's first stream; a machine that is restored with its processes gets a second. Answered with warnings, which are usually none.
     Setup(Setup),
     /// Then raw input one way, and frames of output and a [`process::Exit`] the other.
     Exec(process::Command),
+    /// The same with nobody attached. Answered with the job's id, or with why it did not start.
+    Detach(process::Command),
+    /// As `Exec`, for a job: its output from this offset on, or else its screen and what follows.
+    Watch {
+        process: process::Id,
+        from: Option<u64>,
+    },
+    /// Answered with a [`process::Census`].
+    Census,
     Signal {
         process: process::Id,
         signal: i32,
@@ -41,6 +51,23 @@ pub enum Open {
     Agent(conversation::Task),
     /// Ends every process but the guest. Answered with an [`Ack`].
     Quiesce,
+    /// Answered with an [`Ack`], once a machine's files are on its disk.
+    Flush,
+    /// A machine has stood still, and needs the time. Answered with an [`Ack`].
+    Wake(machine::Machine),
+    /// Answered with an [`Ack`], and then carries the connection's bytes.
+    Connect(network::Listener),
+    /// Then a [`checkpoint::Replacement`] and its content for each file, and `None`. Answered with an [`Ack`] each.
+    Update {
+        root: OsString,
+    },
+    /// Then a copy of something called `name`, as a tar stream. Answered with an [`Ack`].
+    Put {
+        place: OsString,
+        name: Option<OsString>,
+    },
+    /// Answered with a copy of this, as a tar stream.
+    Take(OsString),
     /// Then batches of [`checkpoint::Known`] from the host, and [`checkpoint::Found`] from the guest.
     Checkpoint(checkpoint::Survey),
     Deliver(machine::Delivery),

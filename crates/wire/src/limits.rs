@@ -12,6 +12,10 @@ pub const CHUNK_BYTES: usize = 64 * KIB;
 pub const STREAMS: usize = 512;
 /// Unread data on all streams together.
 pub const BUFFERED_BYTES: usize = 128 * MIB;
+/// What a lifeline keeps in case its connection fails.
+pub const UNCONFIRMED_BYTES: usize = 4 * MIB;
+/// Detached programs in one sandbox.
+pub const JOBS: usize = 100;
 /// Connections from a sandbox at once. More wait their turn.
 pub const CONNECTIONS: usize = 256;
 /// The message that opens a connection.

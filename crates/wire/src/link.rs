@@ -12,7 +12,7 @@ use tokio_util::compat::{Compat, FuturesAsyncReadCompatExt, TokioAsyncReadCompat
 use crate::limits;
 
 /// Raised whenever a message changes. Host and guest must agree exactly.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 const MAGIC: &[u8; 8] = b"steading";
 
 /// Poll both directions of a stream from one task: they share a waker.
@@ -88,6 +88,16 @@ impl Incoming {
     pub async fn next(&mut self) -> Option<Stream> {
         self.0.recv().await
     }
+}
+
+/// Copies both ways, until both have ended.
+pub async fn splice(
+    one: &mut (impl AsyncRead + AsyncWrite + Unpin),
+    other: &mut (impl AsyncRead + AsyncWrite + Unpin),
+) -> io::Result<()> {
+    tokio::io::copy_bidirectional_with_sizes(one, other, limits::CHUNK_BYTES, limits::CHUNK_BYTES)
+        .await
+        .map(drop)
 }
 
 async fn handshake(transport: &mut (impl AsyncRead + AsyncWrite + Unpin)) -> Result<(), HandshakeError> {

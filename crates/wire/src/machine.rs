@@ -20,8 +20,12 @@ pub const OVER_VSOCK: &str = "vsock";
 pub const OVER_SERIAL: &str = "serial";
 /// After those: a snapshot is to be taken.
 pub const REHEARSE: &str = "rehearse";
+/// Or this, and the id of the image. What a machine has changed in another image does not fit this one.
+pub const ON_IMAGE: &str = "on";
 pub const MODPROBE_COMMAND: &str = "modprobe";
 pub const VSOCK_PORT: u32 = 1024;
+/// A connection there starts with eight bytes: these if it is the link, or else the number of a lifeline.
+pub const NO_LIFELINE: u64 = 0;
 
 /// The disks are told apart by the labels of their file systems.
 pub const IMAGE_LABEL: &str = "image";

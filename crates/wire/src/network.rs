@@ -20,16 +20,27 @@ pub enum Dial {
     Ports(String),
 }
 
+/// Where a program in the sandbox takes connections.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Listener {
+    Port { host: String, port: u16 },
+    Socket(String),
+}
+
 /// The headers with which a CONNECT asks for one of git's services over SSH.
 pub const GIT_SERVICE: &str = "steading-git-service";
 pub const GIT_USER: &str = "steading-git-user";
 pub const GIT_PATH: &str = "steading-git-path";
 pub const GIT_PROTOCOL: &str = "git-protocol";
 
-/// With 127.0.0.1 as its only address, glibc takes a machine to have no IPv4, and fails some look-ups.
-/// With the name server's address. `socket` is any in the sandbox's network.
+/// `socket` is any in the sandbox's network.
 pub fn raise_loopback(socket: BorrowedFd<'_>) -> io::Result<()> {
     configure(socket, b"lo", libc::SIOCSIFFLAGS, |request| request.ifr_ifru.ifru_flags = libc::IFF_UP as _)?;
+    add_name_server_address(socket)
+}
+
+/// With 127.0.0.1 as its only address, glibc takes a machine to have no IPv4, and fails some look-ups.
+pub fn add_name_server_address(socket: BorrowedFd<'_>) -> io::Result<()> {
     let address = libc::sockaddr_in {
         sin_family: libc::AF_INET as _,
         sin_port: 0,

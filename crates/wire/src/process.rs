@@ -5,14 +5,47 @@ use std::ffi::OsString;
 use serde::{Deserialize, Serialize};
 
 /// Chosen by the host, so that it can name a process before the guest has answered.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Id(pub u64);
 
-#[derive(Debug, Serialize, Deserialize)]
+/// The guest's argument that makes it an SFTP server.
+pub const SFTP_COMMAND: &str = "sftp";
+
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Command {
     pub id: Id,
     pub arguments: Vec<OsString>,
     pub terminal: Option<Terminal>,
+    /// Beside the sandbox's own.
+    pub variables: Vec<(String, String)>,
+    /// It starts there if that exists, and otherwise where all commands do.
+    pub directory: Option<OsString>,
+}
+
+impl Command {
+    pub fn title(&self) -> String {
+        self.arguments.join(" ".as_ref()).to_string_lossy().into_owned()
+    }
+}
+
+/// What goes on in a sandbox.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Census {
+    pub jobs: Vec<Job>,
+    /// The names of some of the programs that run.
+    pub programs: Vec<String>,
+    /// The processor time that all programs have had, in hundredths of a second.
+    pub ticks: u64,
+}
+
+/// A program that was started with nobody attached.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Job {
+    pub id: Id,
+    pub title: String,
+    /// In bytes.
+    pub printed: u64,
+    pub exit: Option<Exit>,
 }
 
 /// A terminal for the program's input and output.

@@ -18,3 +18,16 @@ pub fn name_files() -> [(&'static str, String); 2] {
         ("/etc/resolv.conf", format!("nameserver {NAME_SERVER}\n")),
     ]
 }
+
+/// Below the root. They outlast a change of image.
+pub const HOME_FOLDERS: [&str; 2] = ["home", "root"];
+
+/// What stands for a secret in a sandbox: this, and then hexadecimal digits.
+pub const PLACEHOLDER_START: &str = "steading_";
+pub const PLACEHOLDER_DIGITS: usize = 32;
+
+/// One name that stands for a path. It is FNV-1a, which no upgrade will change.
+pub fn flat_name(path: &std::path::Path) -> String {
+    let hash = |hash: u64, &byte: &u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    format!("{:016x}", path.as_os_str().as_encoded_bytes().iter().fold(0xcbf2_9ce4_8422_2325, hash))
+}

@@ -142,6 +142,19 @@ impl Storage {
         Ok(Applied { changes: transaction.files, combined, ..Applied::default() })
     }
 
+    pub(crate) fn ids_for_undoing(&self) -> Result<Vec<String>> {
+        let transactions =
+            [self.journal_file(), self.unfinished_file()].map(|file| storage::load::<Transaction>(&file));
+        let transactions = transactions.into_iter().collect::<Result<Vec<_>>>()?;
+        Ok(transactions
+            .iter()
+            .flatten()
+            .flat_map(|done| &done.files)
+            .flat_map(Change::ids)
+            .map(str::to_owned)
+            .collect())
+    }
+
     /// Also takes back whatever a killed `apply` left half done.
     fn lock(&self, root: &Path) -> Result<Folder> {
         let folder = Folder::lock(root)?;

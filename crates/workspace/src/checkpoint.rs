@@ -3,13 +3,13 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use sandbox::Sandbox;
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
-use wire::checkpoint::{Found, Known, Mode, Refs, Survey};
+use wire::checkpoint::{Found, Known, Mode, Refs, Stamp, Survey};
 use wire::frame::{self, Frame};
 use wire::link::Stream;
 use wire::path::RelativePath;
@@ -39,6 +39,9 @@ pub struct Checkpoint {
     pub left_out: Vec<String>,
     /// Why commits, if there were any, could not be fetched.
     pub lost_commits: Vec<String>,
+    /// Of the files that were read, where they are settled. A partial look has them all.
+    #[serde(default)]
+    pub(crate) stamps: Vec<(RelativePath, Stamp)>,
 }
 
 /// How one repository's refs moved.
@@ -73,28 +76,46 @@ impl Storage {
         &self,
         manifest: &Manifest,
         sandbox: &Sandbox,
-        output: PathBuf,
+        output: Option<&Path>,
     ) -> Result<Checkpoint> {
-        let survey = Survey {
-            root: manifest.root_inside.clone().into(),
-            output: output.into(),
-            excludes: manifest.excludes.clone(),
-            repositories: manifest.repositories.clone(),
-        };
-        let mut stream = patiently(sandbox.open(&Open::Checkpoint(survey))).await?;
-        let sources =
-            manifest.sources.iter().map(|Source(path, _, stamp, _)| Known::Source(path.clone(), *stamp));
-        let ignored = manifest.ignored.iter().map(|(path, stamp)| Known::Ignored(path.clone(), *stamp));
-        let known: Vec<_> = sources.chain(ignored).collect();
-        for batch in known.chunks(limits::KNOWN_BATCH).chain([&[][..]]) {
-            patiently(frame::send(&mut stream, &batch)).await?;
-        }
-
-        remove_tree(&self.output())?;
-        let mut checkpoint = Intake::new(self, manifest, stream).run().await?;
+        let mut checkpoint = self.look(manifest, sandbox, output, None).await?;
         let ignored = manifest.ignored.iter().map(|(path, _)| path);
         checkpoint.protected = ignored.chain(&manifest.withheld).cloned().collect();
         self.set_checkpoint(&checkpoint).map(|()| checkpoint)
+    }
+
+    /// At the whole workspace, or at `only` these files.
+    pub(crate) async fn look(
+        &self,
+        manifest: &Manifest,
+        sandbox: &Sandbox,
+        output: Option<&Path>,
+        only: Option<&BTreeSet<&RelativePath>>,
+    ) -> Result<Checkpoint> {
+        let survey = Survey {
+            root: manifest.root_inside.clone().into(),
+            output: output.map(Into::into),
+            is_partial: only.is_some(),
+            excludes: manifest.excludes.clone(),
+            repositories: if only.is_some() { Vec::new() } else { manifest.repositories.clone() },
+        };
+        let mut stream = patiently(sandbox.open(&Open::Checkpoint(survey))).await?;
+        let sources =
+            manifest.sources.iter().filter(|source| only.is_none_or(|only| only.contains(&source.0)));
+        let sources: HashMap<_, _> = sources.map(|source| (&source.0, source)).collect();
+        let unknown = only.into_iter().flatten().filter(|path| !sources.contains_key(*path));
+        let ignored = manifest.ignored.iter().filter(|_| only.is_none());
+        let known: Vec<_> = (sources.values().map(|source| Known::Source(source.0.clone(), source.2)))
+            .chain(unknown.map(|&path| Known::Source(path.clone(), Stamp::NONE)))
+            .chain(ignored.map(|(path, stamp)| Known::Ignored(path.clone(), *stamp)))
+            .collect();
+        for batch in known.chunks(limits::KNOWN_BATCH).chain([&[][..]]) {
+            patiently(frame::send(&mut stream, &batch)).await?;
+        }
+        if output.is_some() {
+            remove_tree(&self.output())?;
+        }
+        Intake::new(self, manifest, sources, only.is_some(), stream).run().await
     }
 }
 
@@ -107,6 +128,7 @@ struct Intake<'a> {
     blobs: Blobs,
     manifest: &'a Manifest,
     sources: HashMap<&'a RelativePath, &'a Source>,
+    is_partial: bool,
     stream: Stream,
     /// The message that ended the latest content.
     next: Option<Found>,
@@ -117,12 +139,19 @@ struct Intake<'a> {
 }
 
 impl<'a> Intake<'a> {
-    fn new(storage: &'a Storage, manifest: &'a Manifest, stream: Stream) -> Self {
+    fn new(
+        storage: &'a Storage,
+        manifest: &'a Manifest,
+        sources: HashMap<&'a RelativePath, &'a Source>,
+        is_partial: bool,
+        stream: Stream,
+    ) -> Self {
         Self {
             storage,
             blobs: storage.blobs(),
             manifest,
-            sources: manifest.sources.iter().map(|source| (&source.0, source)).collect(),
+            sources,
+            is_partial,
             stream,
             next: None,
             bytes: 0,
@@ -143,7 +172,12 @@ impl<'a> Intake<'a> {
                 self.receive_content(&mut io::sink()).await?;
             }
             match self.next.take().context("the guest sent nothing")? {
-                Found::File(path, mode) => self.receive_file(path, mode).await?,
+                Found::File(path, mode, (stamp, is_settled)) => {
+                    self.checkpoint
+                        .stamps
+                        .extend((is_settled || self.is_partial).then(|| (path.clone(), stamp)));
+                    self.receive_file(path, mode).await?
+                }
                 Found::Deleted(path) => self.record(path, None)?,
                 Found::Output(path) => self.receive_output(path).await?,
                 Found::Commits { repository, refs, subjects } => {
@@ -175,7 +209,7 @@ impl<'a> Intake<'a> {
 
     fn record(&mut self, path: RelativePath, after: Option<(Mode, Draft)>) -> Result<()> {
         let mut before = None;
-        if let Some(Source(_, mode, _, extent)) = self.sources.get(&path) {
+        if let Some(Source(_, mode, _, extent, _)) = self.sources.get(&path) {
             let mut draft = self.blobs.draft()?;
             io::copy(&mut Originals::open(&self.storage.originals(), *extent)?, &mut draft)?;
             before = Some((*mode, draft));

@@ -36,12 +36,28 @@ pub(crate) struct Copied {
     pub(crate) mode: Mode,
     /// Of the file that the guest will see.
     pub(crate) stamp: Stamp,
+    /// Of the user's, if it is settled.
+    pub(crate) source_stamp: Stamp,
     pub(crate) original: Option<Extent>,
 }
 
 impl Originals {
     pub(crate) fn create(path: PathBuf) -> Result<Self> {
         Ok(Self { file: fs_err::File::create(&path)?, path, end: AtomicU64::new(0) })
+    }
+
+    /// To add to it.
+    pub(crate) fn reopen(path: PathBuf) -> Result<Self> {
+        let file = fs_err::OpenOptions::new().write(true).open(&path)?;
+        Ok(Self { end: file.metadata()?.len().into(), file, path })
+    }
+
+    pub(crate) fn add(&self, path: &Path) -> Result<Extent> {
+        let file = fs_err::File::open(path)?;
+        Ok(match file.metadata()?.len() {
+            0..=SMALL_BYTES => self.add_bytes(&fs_err::read(path)?),
+            length => self.add_file(file.file(), length),
+        }?)
     }
 
     pub(crate) fn open(path: &Path, extent: Extent) -> Result<impl Read> {
@@ -57,7 +73,7 @@ impl Originals {
         Ok(Extent { offset, length })
     }
 
-    pub(crate) fn add_file(&self, mut source: &File, length: u64) -> io::Result<Extent> {
+    fn add_file(&self, mut source: &File, length: u64) -> io::Result<Extent> {
         // Only aligned blocks can be shared.
         let offset =
             self.end.fetch_add(length + BLOCK_BYTES, Ordering::Relaxed).next_multiple_of(BLOCK_BYTES);
@@ -82,6 +98,21 @@ pub(crate) fn copy_entry(
     copied.with_context(|| format!("could not copy {}", source.display()))
 }
 
+/// Copies the regular files below a folder that is the host's own, if it exists.
+pub(crate) fn copy_files(source: &Path, target: &Path) -> Result<()> {
+    let Ok(entries) = source.read_dir() else { return Ok(()) };
+    fs_err::create_dir_all(target)?;
+    for entry in entries.flatten() {
+        let (source, target) = (entry.path(), target.join(entry.file_name()));
+        if source.is_dir() {
+            copy_files(&source, &target)?;
+        } else {
+            copy_entry(&source, Kind::File, Some(&target), None)?;
+        }
+    }
+    Ok(())
+}
+
 fn copy_symlink(
     source: &Path,
     target: Option<&Path>,
@@ -96,7 +127,12 @@ fn copy_symlink(
     }
     let stamp = Stamp::of(&target.unwrap_or(source).symlink_metadata()?);
     let original = originals.map(|originals| originals.add_bytes(&destination.into_os_string().into_vec()));
-    Ok(Some(Copied { mode: Mode::Symlink, stamp, original: original.transpose()? }))
+    Ok(Some(Copied {
+        mode: Mode::Symlink,
+        stamp,
+        source_stamp: Stamp::NONE,
+        original: original.transpose()?,
+    }))
 }
 
 fn copy_regular(
@@ -114,6 +150,7 @@ fn copy_regular(
     };
     let metadata = file.metadata()?;
     let Some(mode) = Mode::of(&metadata) else { return Ok(None) };
+    let source_stamp = Some(Stamp::of(&metadata)).filter(|stamp| stamp.is_settled()).unwrap_or_default();
     let mut small = None;
     if metadata.len() <= SMALL_BYTES {
         (&file)
@@ -132,7 +169,7 @@ fn copy_regular(
         Some(bytes) => originals.add_bytes(bytes),
         None => originals.add_file(&file, metadata.len()),
     });
-    Ok(Some(Copied { mode, stamp: Stamp::of(&metadata), original: original.transpose()? }))
+    Ok(Some(Copied { mode, stamp: Stamp::of(&metadata), source_stamp, original: original.transpose()? }))
 }
 
 /// `content` is the file's, where it has been read already.

@@ -30,23 +30,8 @@ impl Parcel {
 
 impl Storage {
     /// Only then is the manifest saved, with the stamps that the files have in the guest.
-    pub async fn deliver(
-        &self,
-        link: &Link,
-        mut parcels: Vec<Parcel>,
-        manifest: &mut Manifest,
-    ) -> Result<()> {
-        parcels.sort_by(|a, b| a.mount.target.cmp(&b.mount.target));
-        let read_only =
-            parcels.iter().map(|parcel| &parcel.mount).filter(|mount| mount.access == Access::ReadOnly);
-        let read_only = read_only.map(|mount| mount.target.clone().into()).collect();
-        send_files(link, read_only, move |packer| {
-            let mut parcels = parcels.iter();
-            parcels.try_for_each(|Parcel { mount, hidden }| {
-                packer.add(&mount.source, &mount.target, &|path, _| !hidden.contains(path))
-            })
-        })
-        .await?;
+    pub async fn deliver(&self, link: &Link, parcels: Vec<Parcel>, manifest: &mut Manifest) -> Result<()> {
+        send_parcels(link, parcels).await?;
         restamp(link, manifest).await?;
         self.save_manifest(manifest)
     }
@@ -59,6 +44,20 @@ impl Storage {
         }
         Ok(())
     }
+}
+
+pub async fn send_parcels(link: &Link, mut parcels: Vec<Parcel>) -> Result<()> {
+    parcels.sort_by(|a, b| a.mount.target.cmp(&b.mount.target));
+    let read_only =
+        parcels.iter().map(|parcel| &parcel.mount).filter(|mount| mount.access == Access::ReadOnly);
+    let read_only = read_only.map(|mount| mount.target.clone().into()).collect();
+    send_files(link, read_only, move |packer| {
+        let mut parcels = parcels.iter();
+        parcels.try_for_each(|Parcel { mount, hidden }| {
+            packer.add(&mount.source, &mount.target, &|path, _| !hidden.contains(path))
+        })
+    })
+    .await
 }
 
 /// The paths in `read_only` are made so once all has arrived.

@@ -46,8 +46,8 @@ impl Storage {
     /// Frees the contents that only checkpoints since replaced have needed.
     pub fn forget_unused(&self) -> Result<()> {
         let marks = self.marks().read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
-        let mut used = HashSet::new();
-        for file in marks.chain([self.checkpoint_file()]) {
+        let mut used: HashSet<_> = self.ids_for_undoing()?.iter().map(|id| self.blobs().path(id)).collect();
+        for file in marks.chain([self.checkpoint_file(), self.adopted_file()]) {
             used.extend(
                 storage::load::<Checkpoint>(&file)?
                     .iter()

@@ -3,6 +3,7 @@
 //! Once a guest has run, the host never reads the copy again. It only deletes it.
 
 mod apply;
+mod base;
 mod blobs;
 mod change;
 mod checkpoint;
@@ -29,15 +30,17 @@ mod repository;
 mod restore;
 mod scan;
 mod storage;
+mod sync;
 
 pub use crate::apply::{Applied, Conflicts};
 pub use crate::change::Change;
 pub use crate::checkpoint::{Checkpoint, Commits};
-pub use crate::delivery::{Parcel, send_files};
+pub use crate::delivery::{Parcel, send_files, send_parcels};
 pub use crate::hazards::Hazard;
 pub use crate::manifest::Manifest;
 pub use crate::patch::PatchStyle;
 pub use crate::plan::{Filled, Options, Plan, Planning};
 pub use crate::project::Project;
 pub use crate::removal::remove_tree;
-pub use crate::storage::Storage;
+pub use crate::storage::{Storage, save_for_good as save};
+pub use crate::sync::Synced;

@@ -12,7 +12,7 @@ use crate::Storage;
 use crate::copy::Extent;
 use crate::storage;
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Manifest {
     pub backend: Backend,
     /// The id of the sandbox's image.
@@ -34,8 +34,15 @@ pub struct Manifest {
     pub(crate) foreign: Vec<PathBuf>,
 }
 
+/// With the stamp of the guest's file, the original, and the stamp of the user's file.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Source(pub(crate) RelativePath, pub(crate) Mode, pub(crate) Stamp, pub(crate) Extent);
+pub(crate) struct Source(
+    pub(crate) RelativePath,
+    pub(crate) Mode,
+    pub(crate) Stamp,
+    pub(crate) Extent,
+    #[serde(default)] pub(crate) Stamp,
+);
 
 impl Storage {
     /// `None` before the copy is complete, when no command can have run, and after it was removed.

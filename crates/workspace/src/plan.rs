@@ -13,7 +13,7 @@ use wire::checkpoint::{self, Stamp};
 use wire::path::RelativePath;
 use worktree::Kind;
 
-use crate::copy::{Originals, copy_entry, finish_folder};
+use crate::copy::{Originals, copy_entry, copy_files, finish_folder};
 use crate::ignored::{self, Below};
 use crate::manifest::{Manifest, Source};
 use crate::project::{locate, relative_to};
@@ -21,11 +21,11 @@ use crate::repository::{Listing, Repository};
 use crate::scan::{Contents, Scan};
 use crate::{Checkpoint, Parcel, Project, Storage, dependencies, in_place, restore};
 
-const OBJECTS_INSIDE: &str = "/run/steading/objects";
+pub(crate) const OBJECTS_INSIDE: &str = "/run/steading/objects";
 /// Fewer files than this are not worth handing to another thread.
 const FILES_PER_TASK: usize = 32;
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Options {
     pub backend: Backend,
     /// Its id. The host's toolchains are then absent.
@@ -33,6 +33,8 @@ pub struct Options {
     pub in_place: bool,
     /// Nothing in the project can be changed, where the back end can see to that.
     pub is_read_only: bool,
+    /// It is to outlast the project's folder, so it borrows nothing from there.
+    pub is_lasting: bool,
     /// Paths below the root that go in although they look like secrets.
     pub include: Vec<PathBuf>,
     /// Real paths that are not the project's even where they lie in it: the home, steading's, mounts.
@@ -141,6 +143,9 @@ impl Plan {
                 plan.admitted_folders().filter(|folder| !plan.restored.has_file_below(folder)).collect(),
             );
         }
+        if plan.options.is_lasting && !plan.options.backend.is_machine() {
+            plan.forgo_overlays();
+        }
         Ok(plan)
     }
 
@@ -208,7 +213,16 @@ impl Plan {
         }
         let below = below?;
         sources.extend(restore::files(&self.storage, &self.restored, &originals)?);
-        self.restore_output()?;
+        // The host made these, so they are plain files.
+        copy_files(&self.storage.output(), &self.storage.guest_output())?;
+        if self.options.is_lasting && !self.options.backend.is_machine() {
+            for store in (0..self.contents.repositories.len()).flat_map(|index| self.object_mounts(index)) {
+                copy_files(
+                    &store.source,
+                    &self.storage.objects().join(store.target.strip_prefix(OBJECTS_INSIDE)?),
+                )?;
+            }
+        }
         withheld.extend(below.secrets.iter().chain(&self.covered.secrets).cloned());
         withheld.sort_by_key(|path| (path.ancestors().count(), path.clone()));
         withheld.dedup();
@@ -306,12 +320,7 @@ impl Plan {
     }
 
     pub(crate) fn withholds(&self, path: &RelativePath, kind: Kind) -> bool {
-        kind == Kind::File
-            && !self.contents.tracked.contains(path)
-            && (path.ancestors().any(|folder| {
-                secret_files::is_secret_folder(folder.rsplit(|&b| b == b'/').next().unwrap_or_default())
-            }) || secret_files::is_secret_file(&self.root.join(path), Among::OwnFiles))
-            && !self.is_included(path)
+        is_likely_secret(&self.root, &self.contents, path, kind) && !self.is_included(path)
     }
 
     fn admit_included_folders(&mut self) {
@@ -329,31 +338,17 @@ impl Plan {
         let target = (!self.options.in_place).then(|| self.storage.copy().join(path));
         Ok(match copy_entry(&self.root.join(path), kind, target.as_deref(), originals)? {
             Some(copied) => match copied.original {
-                Some(extent) => Placed::Source(Source(path.clone(), copied.mode, copied.stamp, extent)),
+                Some(extent) => Placed::Source(Source(
+                    path.clone(),
+                    copied.mode,
+                    copied.stamp,
+                    extent,
+                    copied.source_stamp,
+                )),
                 None => Placed::Ignored(copied.stamp),
             },
             None => Placed::Unreadable,
         })
-    }
-
-    /// The host made these, so they are plain files.
-    fn restore_output(&self) -> Result<()> {
-        let (kept, mut pending) = (self.storage.output(), vec![self.storage.output()]);
-        while let Some(folder) = pending.pop() {
-            for path in folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()) {
-                if path.is_dir() {
-                    pending.push(path);
-                } else {
-                    copy_entry(
-                        &path,
-                        Kind::File,
-                        Some(&self.storage.guest_output().join(path.strip_prefix(&kept)?)),
-                        None,
-                    )?;
-                }
-            }
-        }
-        Ok(())
     }
 
     fn fill_ignored_folders(&self) -> Result<Below> {
@@ -432,4 +427,14 @@ impl Plan {
         };
         self.contents.tracked.iter().filter(is_secret).map(ToString::to_string).collect()
     }
+}
+
+pub(crate) fn is_likely_secret(root: &Path, contents: &Contents, path: &RelativePath, kind: Kind) -> bool {
+    let is_secret_folder = |folder: &[u8]| {
+        secret_files::is_secret_folder(folder.rsplit(|&b| b == b'/').next().unwrap_or_default())
+    };
+    kind == Kind::File
+        && !contents.tracked.contains(path)
+        && (path.ancestors().any(is_secret_folder)
+            || secret_files::is_secret_file(&root.join(path), Among::OwnFiles))
 }

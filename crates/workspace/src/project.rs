@@ -7,6 +7,8 @@ use anyhow::Result;
 use diagnostic::problem;
 use wire::path::RelativePath;
 
+use crate::git::Git;
+
 const SYSTEM_FOLDERS: &[&str] =
     &["/", "/dev", "/etc", "/home", "/proc", "/run", "/sys", "/tmp", "/usr", "/var"];
 
@@ -19,6 +21,12 @@ pub struct Project {
 }
 
 impl Project {
+    /// The name and address under which the user commits here, as far as git knows them.
+    pub fn committer(&self) -> [String; 2] {
+        ["user.name", "user.email"]
+            .map(|key| Git::at(&self.root).line(&["config", key]).ok().flatten().unwrap_or_default())
+    }
+
     /// Both paths must be real ones.
     pub fn around(directory: PathBuf, home: &Path) -> Result<Self> {
         let is_too_wide =

@@ -51,9 +51,8 @@ pub(crate) fn files(
     let (mut copy, blobs, mut sources) = (Tree::at(&storage.copy())?, storage.blobs(), Vec::new());
     for Change { path, before, after } in &checkpoint.changes {
         if let Some(before) = before {
-            let content = fs_err::File::open(blobs.path(&before.id))?;
-            let extent = originals.add_file(content.file(), content.metadata()?.len())?;
-            sources.push(Source(path.clone(), before.kind(), Stamp::NONE, extent));
+            let extent = originals.add(&blobs.path(&before.id))?;
+            sources.push(Source(path.clone(), before.kind(), Stamp::NONE, extent, Stamp::NONE));
         }
         if let Some(after) = after {
             write(&mut copy, path.as_path(), after, &blobs.path(&after.id))

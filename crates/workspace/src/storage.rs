@@ -29,7 +29,7 @@ impl Storage {
         self.folder.join("output")
     }
 
-    /// The sandbox's home, temporary files and layers. Each start gets a fresh one.
+    /// The sandbox's home, temporary files and layers. Only a named sandbox keeps them.
     pub fn sandbox(&self) -> PathBuf {
         self.folder.join("sandbox")
     }
@@ -44,17 +44,27 @@ impl Storage {
         self.workspace().join("disk")
     }
 
+    /// Whether a machine's processes are kept here too.
+    pub fn has_memory(&self) -> bool {
+        sandbox::vm::is_parked(&self.disk())
+    }
+
     /// Exists if the real folder was compared only after a crash, when the user may have changed it too.
     pub fn late_mark(&self) -> PathBuf {
         self.folder.join("recovered-late")
     }
 
-    pub(crate) fn workspace(&self) -> PathBuf {
+    pub fn workspace(&self) -> PathBuf {
         self.folder.join("workspace")
     }
 
     pub(crate) fn copy(&self) -> PathBuf {
         self.workspace().join("files")
+    }
+
+    /// A lasting workspace's own copies of the object stores.
+    pub(crate) fn objects(&self) -> PathBuf {
+        self.workspace().join("objects")
     }
 
     /// Every source file as it was at the start, end to end.
@@ -81,6 +91,15 @@ impl Storage {
     /// What the latest `apply` changed.
     pub(crate) fn journal_file(&self) -> PathBuf {
         self.changes().join("applied.json")
+    }
+
+    /// The checkpoint that the latest `apply` made part of the base.
+    pub(crate) fn adopted_file(&self) -> PathBuf {
+        self.changes().join("adopted.json")
+    }
+
+    pub(crate) fn clones(&self) -> PathBuf {
+        self.workspace().join("clones")
     }
 
     /// What an `apply` is about to change. It exists only while one is under way, or after a crash.
@@ -121,6 +140,11 @@ pub(crate) fn load<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
 pub(crate) enum Survives {
     Kill,
     PowerCut,
+}
+
+/// So that it survives a power cut.
+pub fn save_for_good(path: &Path, value: &impl Serialize) -> Result<()> {
+    save(path, value, Survives::PowerCut)
 }
 
 /// Replaces the file in one step.

@@ -9,6 +9,7 @@ use http::{HeaderMap, HeaderValue};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use ring::rand::{SecureRandom, SystemRandom};
 use secrecy::{ExposeSecret, SecretString};
+use wire::system::{PLACEHOLDER_DIGITS, PLACEHOLDER_START};
 
 use crate::scrub::{Scrubber, check_secret_length};
 
@@ -65,7 +66,10 @@ impl Keyring {
             keys.push(Key {
                 name,
                 value,
-                placeholder: format!("steading_{:032x}", u128::from_le_bytes(random)),
+                placeholder: format!(
+                    "{PLACEHOLDER_START}{:0PLACEHOLDER_DIGITS$x}",
+                    u128::from_le_bytes(random)
+                ),
             });
         }
         let scrubber = Arc::new(Scrubber::new(keys.iter().map(|key| key.value.expose_secret()))?);

@@ -1,6 +1,7 @@
 //! Asking the person. A question lives in the store, so any terminal can answer it, and it outlives
 //! the request that raised it. An answer is a grant: whoever waits simply asks the rules again.
 
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -43,7 +44,7 @@ impl Drop for Unanswered<'_> {
 impl Gate {
     pub(super) async fn ask(&self, admitted: &mut Admitted) -> Result<(), Denial> {
         let denied = |reason: &str, access: &Access| Denial::new(reason).lifted_by_rule_for(access);
-        if self.0.person.is_none() {
+        if self.0.person.is_none() || self.0.is_person_away.load(Ordering::Relaxed) {
             let Access { method, origin, .. } = &admitted.access;
             return Err(denied(
                 &format!("no rule allows {method} to {origin}, and nobody is there to ask"),
@@ -105,7 +106,7 @@ impl Gate {
     }
 
     /// Returns once the question is answered, or a new rule has made it pointless.
-    pub async fn until_settled(&self, number: i64) {
+    async fn until_settled(&self, number: i64) {
         while self.is_open(number).unwrap_or(true) {
             tokio::time::sleep(POLL_PERIOD).await;
         }

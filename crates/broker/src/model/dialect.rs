@@ -74,6 +74,8 @@ pub(super) struct Encoder {
     withdrawn: Vec<&'static str>,
     /// The body up to the end of the first `encoded_turns` turns.
     start: Vec<u8>,
+    /// While a request has that buffer: the request, and how much of it is the start.
+    lent: Option<(Bytes, usize)>,
     encoded_turns: usize,
     /// Of the transcript that `start` was made from.
     revision: u64,
@@ -92,6 +94,7 @@ impl Encoder {
             options: Vec::new(),
             withdrawn: Vec::new(),
             start: Vec::new(),
+            lent: None,
             encoded_turns: 0,
             revision: 0,
             is_prompted: target.settings.tool_calls == ToolCalls::Prompt,
@@ -104,6 +107,7 @@ impl Encoder {
             options: Vec::new(),
             withdrawn: self.withdrawn.clone(),
             start: Vec::new(),
+            lent: None,
             encoded_turns: 0,
             ..*self
         }
@@ -132,6 +136,11 @@ impl Encoder {
     }
 
     pub(super) fn body(&mut self, target: &Target, transcript: &Transcript) -> Result<Bytes> {
+        // That copies nothing, once the last request has been sent.
+        if let Some((body, length)) = self.lent.take() {
+            self.start = body.into();
+            self.start.truncate(length);
+        }
         if std::mem::replace(&mut self.revision, transcript.revision) != transcript.revision {
             self.forget_history();
         }
@@ -146,13 +155,12 @@ impl Encoder {
             append(&mut self.start, &messages)?;
         }
         self.encoded_turns = settled;
-        let mut body = Vec::with_capacity(self.start.len() + 4096);
-        body.extend_from_slice(&self.start);
-        if let Some(latest) = transcript.turns.last() {
-            append(&mut body, &self.encode(target, latest, true))?;
-        }
+        let latest =
+            transcript.turns.last().map(|latest| self.encode(target, latest, true)).unwrap_or_default();
+        let (length, mut body) = (self.start.len(), std::mem::take(&mut self.start));
+        append(&mut body, &latest)?;
         body.extend_from_slice(b"]}");
-        Ok(body.into())
+        Ok(self.lent.insert((body.into(), length)).0.clone())
     }
 
     pub(super) fn decode(&self, event: &Value, draft: &mut Draft) -> Result<(), Failure> {
@@ -161,7 +169,7 @@ impl Encoder {
     }
 
     fn forget_history(&mut self) {
-        (self.start, self.encoded_turns) = (Vec::new(), 0);
+        (self.start, self.lent, self.encoded_turns) = (Vec::new(), None, 0);
     }
 
     /// Stops sending an optional field that `refusal` complains of. Returns whether there was one.

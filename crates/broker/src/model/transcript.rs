@@ -145,7 +145,9 @@ impl Transcript {
         self.replies
     }
 
-    pub fn add_reply(&mut self, reply: Reply, usage: &Usage) {
+    pub fn add_reply(&mut self, mut reply: Reply, usage: &Usage) {
+        // Most replies have one block and one result, and thousands are kept.
+        reply.blocks.shrink_to_fit();
         self.close_open_calls();
         self.replies += 1;
         self.open = reply.calls().map(|call| (call.clone(), None)).collect();
@@ -166,7 +168,10 @@ impl Transcript {
                 result.text = "(empty)".into();
             }
             self.bytes += bytes_of(&result);
-            self.extend_input(|input| input.results.push((call, result)));
+            self.extend_input(|input| {
+                input.results.reserve_exact(1);
+                input.results.push((call, result));
+            });
         }
     }
 

@@ -1,5 +1,7 @@
 //! Where a virtual machine's link comes from. The host listens for nothing, so a command finds nobody to call.
 
+use std::fs::File;
+use std::io::Read;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::Duration;
 
@@ -9,7 +11,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::unix::pipe;
-use wire::machine::{OVER_VSOCK, VSOCK_PORT};
+use wire::machine::{NO_LIFELINE, OVER_VSOCK, VSOCK_PORT};
 
 const PORT_PAUSE: Duration = Duration::from_millis(2);
 
@@ -43,22 +45,33 @@ impl Door {
         Ok(Self::Vsock(listener))
     }
 
-    /// Blocks until the host is there.
-    pub(super) fn open(&self) -> Result<impl AsyncRead + AsyncWrite + Unpin + Send + use<>> {
-        let link = match self {
-            Self::Vsock(listener) => {
-                rustix::net::accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?
-            }
-            Self::Serial => loop {
+    /// Blocks until the host is there. Also returns the number of its lifeline.
+    pub(super) fn open(&self) -> Result<(u64, OwnedFd)> {
+        loop {
+            let Self::Vsock(listener) = self else {
                 match serial_port() {
-                    Some(port) => break port,
+                    Some(port) => return Ok((NO_LIFELINE, port)),
                     None => std::thread::sleep(PORT_PAUSE),
                 }
-            },
-        };
-        let output = pipe::Sender::from_owned_fd_unchecked(link.try_clone()?)?;
-        Ok(tokio::io::join(pipe::Receiver::from_owned_fd_unchecked(link)?, output))
+                continue;
+            };
+            let (link, caller) = rustix::net::acceptfrom_with(listener, SocketFlags::CLOEXEC)?;
+            // SAFETY: the kernel has written an address of the listener's kind there.
+            let caller = caller.map(|address| unsafe { address.as_ptr().cast::<libc::sockaddr_vm>().read() });
+            let (mut link, mut number) = (File::from(link), [0; 8]);
+            if caller.is_some_and(|caller| caller.svm_cid == libc::VMADDR_CID_HOST)
+                && link.read_exact(&mut number).is_ok()
+            {
+                rustix::io::ioctl_fionbio(&link, true)?;
+                return Ok((u64::from_be_bytes(number), link.into()));
+            }
+        }
     }
+}
+
+pub(super) fn both_ways(link: OwnedFd) -> Result<impl AsyncRead + AsyncWrite + Unpin + Send> {
+    let output = pipe::Sender::from_owned_fd_unchecked(link.try_clone()?)?;
+    Ok(tokio::io::join(pipe::Receiver::from_owned_fd_unchecked(link)?, output))
 }
 
 /// The port appears a moment after its driver, and until the host has said that it is there, it reads as closed.

@@ -1,7 +1,6 @@
 //! A virtual machine's file system: its own disk, as a layer over the shared image.
 
 use std::ffi::{CStr, OsStr};
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
@@ -19,13 +18,15 @@ const LABEL_OFFSET: u64 = 1024 + 120;
 const CONTAINER_FOLDERS: [&str; 3] = ["/var/lib/docker", "/var/lib/containerd", "/var/lib/containers"];
 const DEVICE_LINKS: [(&str, &str); 4] = [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")];
 
-pub(super) fn enter() -> Result<()> {
+/// A machine that may be given another image is told which it has.
+pub(super) fn enter(image: Option<&String>) -> Result<()> {
     attach("devtmpfs", "/dev", "devtmpfs", c"")?;
     modules::load_for_boot()?;
     let shared = |label, target: &str| attach_with(disk(label)?, target, "ext4", MountFlags::RDONLY, c"");
     shared(IMAGE_LABEL, "/image")?;
     // The host made it sparse, so its tables are zero already.
     attach(disk(OWN_LABEL)?, "/own", "ext4", c"noinit_itable")?;
+    image.map_or(Ok(()), |image| keep_only_homes_unless_on(image))?;
     for folder in ["/own/upper", "/own/work"] {
         fs_err::create_dir_all(folder)?;
     }
@@ -59,11 +60,24 @@ pub(super) fn enter() -> Result<()> {
     modules::offer_on_demand()
 }
 
+fn keep_only_homes_unless_on(image: &str) -> Result<()> {
+    const NOTE: &str = "/own/image";
+    if std::fs::read_to_string(NOTE).is_ok_and(|earlier| earlier == image) {
+        return Ok(());
+    }
+    for entry in Path::new("/own/upper").read_dir().into_iter().flatten().flatten() {
+        match entry.file_type()?.is_dir() {
+            _ if wire::system::HOME_FOLDERS.iter().any(|home| entry.file_name() == *home) => {}
+            true => fs_err::remove_dir_all(entry.path())?,
+            false => fs_err::remove_file(entry.path())?,
+        }
+    }
+    Ok(fs_err::write(NOTE, image)?)
+}
+
 pub(super) fn back_with_disk(folder: &Path) -> Result<()> {
-    // Flat, so that no folder's content shows in another. FNV-1a, which no upgrade will change.
-    let hash = |hash: u64, &byte: &u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
-    let name = folder.as_os_str().as_bytes().iter().fold(0xcbf2_9ce4_8422_2325, hash);
-    let source = format!("{DISK}/{name:016x}");
+    // Flat, so that no folder's content shows in another.
+    let source = format!("{DISK}/{}", wire::system::flat_name(folder));
     fs_err::create_dir_all(&source)?;
     bind(source, folder)
 }

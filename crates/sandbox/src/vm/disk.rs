@@ -1,4 +1,4 @@
-//! Making ext4 disks without root. The host only ever writes them: it never reads one that a guest has had.
+//! Making ext4 disks without root. Outside a jail, the host never looks into one that a guest has had.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
@@ -69,8 +69,25 @@ pub(super) fn create_blank(account: &Account, disk: &Path, bytes: u64) -> Result
     Ok(draft.persist(disk)?)
 }
 
+/// A disk that is that large already stays as it is.
+pub(super) fn grow(account: &Account, disk: &Path, bytes: u64) -> Result<()> {
+    let (bytes, wanted) = (bytes / BLOCK_BYTES * BLOCK_BYTES, disk.with_extension("growing"));
+    if fs_err::metadata(disk)?.len() >= bytes {
+        return Ok(());
+    }
+    // On a copy, since a resize that is cut short leaves a broken disk.
+    let draft = tempfile::TempPath::try_from_path(wanted)?;
+    copy_sparse(disk, &draft)?;
+    fs_err::OpenOptions::new().write(true).open(&draft)?.set_len(bytes)?;
+    // It reports what it has mended as a failure. If anything is left, the resize refuses.
+    let _ = run(account, "e2fsck", &draft, &["-f", "-y"], &[]);
+    run(account, "resize2fs", &draft, &[], &[])?;
+    File::open(&draft)?.sync_data()?;
+    Ok(draft.persist(disk)?)
+}
+
 /// Keeps the holes, and shares the rest where the file system can.
-pub(super) fn copy_sparse(source: &Path, target: &Path) -> Result<()> {
+pub fn copy_sparse(source: &Path, target: &Path) -> Result<()> {
     let (mut source, mut copy) =
         (fs_err::File::open(source)?.into_file(), fs_err::File::create(target)?.into_file());
     copy.set_len(source.metadata()?.len())?;

@@ -10,10 +10,11 @@ use http_body_util::{BodyExt, Limited};
 use hyper_util::rt::TokioIo;
 use rustix::fs::{Mode, OFlags};
 use serde_json::{Value, json};
+use tempfile::TempPath;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use wire::link::{Incoming, Link, Side};
-use wire::machine::{OVER_VSOCK, REHEARSE, VSOCK_PORT};
+use wire::machine::{NO_LIFELINE, OVER_VSOCK, REHEARSE, VSOCK_PORT};
 
 use super::jail::Jail;
 use super::snapshot::Snapshot;
@@ -22,7 +23,7 @@ use crate::{Access, Account, Mount};
 
 /// Before it, vsock can die in a restored machine.
 const LEAST_VERSION: [u32; 3] = [1, 16, 1];
-const BOOT_TIMEOUT: Duration = Duration::from_secs(30);
+pub(super) const BOOT_TIMEOUT: Duration = Duration::from_secs(30);
 const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(120);
 const RETRY_PAUSE: Duration = Duration::from_millis(2);
 const ANSWER_BYTES: usize = 16 << 10;
@@ -65,68 +66,87 @@ pub(super) async fn start(plan: &Plan<'_>) -> Result<Started> {
             Err(_) => snapshot.discard(&plan.vm.disk)?,
         }
     }
-    boot(plan, &plan.vm.disk, &[]).await.map(|(started, _)| started)
+    let (mut monitor, sockets, _initramfs) = boot(plan, &plan.vm.disk, None)?;
+    let link = monitor.attend(BOOT_TIMEOUT, sockets.link()).await?;
+    Ok((monitor, link))
 }
 
-async fn boot(plan: &Plan<'_>, own_disk: &Path, snapshot_files: &[Mount]) -> Result<(Started, Sockets)> {
+/// Starts the VMM, which may later be saved to `snapshot`. The last result must live until the guest has answered.
+pub(super) fn boot(
+    plan: &Plan<'_>,
+    own_disk: &Path,
+    snapshot: Option<&Snapshot>,
+) -> Result<(Monitor, Sockets, TempPath)> {
     check_version(&plan.spec.account, &plan.vm.monitor)?;
-    let (mut jail, _initramfs) = plan.boot_jail(own_disk)?;
-    snapshot_files.iter().for_each(|mount| jail.mount(mount.clone()));
-    let drive = |(n, path): (usize, &str)| json!({ "drive_id": format!("d{n}"), "path_on_host": path, "is_root_device": false, "is_read_only": path != OWN_DISK });
-    let is_for_snapshot = !snapshot_files.is_empty();
-    let job = if is_for_snapshot { format!("{OVER_VSOCK} {REHEARSE}") } else { OVER_VSOCK.into() };
+    let (mut jail, initramfs) = plan.boot_jail(own_disk)?;
+    // Made here and bound one by one, so that the VMM cannot put links in their place.
+    for file in snapshot.iter().flat_map(|snapshot| snapshot.mounts([STATE, MEMORY], Access::Writable)) {
+        fs_err::write(&file.source, "")?;
+        jail.mount(file);
+    }
+    let cache = if plan.spec.is_lasting { "Writeback" } else { "Unsafe" };
+    let drive = |(n, path): (usize, &str)| json!({ "drive_id": format!("d{n}"), "path_on_host": path, "is_root_device": false, "is_read_only": path != OWN_DISK, "cache_type": cache });
+    let job = if snapshot.is_some() && !plan.spec.is_lasting {
+        format!("{OVER_VSOCK} {REHEARSE}")
+    } else {
+        OVER_VSOCK.into()
+    };
     let kernel_arguments = plan.kernel_arguments(arch::FIRECRACKER_REBOOT, &job);
     let config = json!({
         "boot-source": { "kernel_image_path": KERNEL, "initrd_path": INITRAMFS, "boot_args": kernel_arguments },
         "drives": SHARED_DISKS.into_iter().chain([OWN_DISK]).enumerate().map(drive).collect::<Vec<_>>(),
         // Tracking lets a snapshot hold only the pages that were written.
-        "machine-config": { "vcpu_count": plan.vm.cpus, "mem_size_mib": plan.memory_mib(), "track_dirty_pages": is_for_snapshot },
+        "machine-config": { "vcpu_count": plan.vm.cpus, "mem_size_mib": plan.memory_mib(), "track_dirty_pages": snapshot.is_some() },
         "vsock": { "guest_cid": 3, "uds_path": format!("{SOCKETS}/vsock") },
         "balloon": { "amount_mib": 0, "deflate_on_oom": true, "free_page_reporting": true },
     });
     let sockets = Sockets::new(plan)?;
     fs_err::write(sockets.0.path().join("config"), config.to_string())?;
-    let mut monitor = sockets.spawn(jail, &["--config-file", &format!("{SOCKETS}/config")])?;
-    let link = monitor.attend(BOOT_TIMEOUT, sockets.link()).await?;
-    Ok(((monitor, link), sockets))
+    Ok((sockets.spawn(jail, &["--config-file", &format!("{SOCKETS}/config")])?, sockets, initramfs))
 }
 
 /// Of a guest that has booted and has been told nothing: no workspace, no certificate, no placeholder.
 async fn take_snapshot(plan: &Plan<'_>, snapshot: &Snapshot) -> Result<()> {
-    // Made here and bound one by one, so that the VMM cannot put links in their place.
-    let files = snapshot.mounts([STATE, MEMORY], Access::Writable);
-    files.iter().try_for_each(|file| fs_err::write(&file.source, ""))?;
-    let ((mut monitor, (link, mut incoming)), sockets) = boot(plan, &snapshot.disk(), &files).await?;
-    let taking = async {
-        drop(link);
-        incoming.next().await;
+    let (mut monitor, sockets, _initramfs) = boot(plan, &snapshot.disk(), Some(snapshot))?;
+    let (link, mut incoming) = monitor.attend(BOOT_TIMEOUT, sockets.link()).await?;
+    drop(link);
+    incoming.next().await;
+    save(&mut monitor, &sockets).await.context("could not take the image's snapshot")
+}
+
+/// Ends the VMM. Its file of memory gains the pages that have changed since it was loaded.
+pub(super) async fn save(monitor: &mut Monitor, sockets: &Sockets) -> Result<()> {
+    let saving = async {
         sockets.call("PATCH", "/vm", json!({ "state": "Paused" })).await?;
         let request = json!({ "snapshot_type": "Diff", "snapshot_path": STATE, "mem_file_path": MEMORY });
         sockets.call("PUT", "/snapshot/create", request).await
     };
-    monitor.attend(SNAPSHOT_TIMEOUT, taking).await.context("could not take the image's snapshot")?;
+    monitor.attend(SNAPSHOT_TIMEOUT, saving).await?;
     monitor.end().await;
     Ok(())
 }
 
 async fn restore(plan: &Plan<'_>, snapshot: &Snapshot) -> Result<Started> {
     disk::copy_sparse(&snapshot.disk(), &plan.vm.disk)?;
-    let (mut jail, sockets) = (plan.jail(&plan.vm.disk), Sockets::new(plan)?);
-    snapshot.mounts([STATE, MEMORY], Access::ReadOnly).into_iter().for_each(|mount| jail.mount(mount));
-    let mut monitor = sockets.spawn(jail, &[])?;
-    let restoring = async {
-        // The file is mapped, so clones share every page that they do not write.
-        let memory = json!({ "backend_type": "File", "backend_path": MEMORY });
-        let request = json!({ "snapshot_path": STATE, "mem_backend": memory, "resume_vm": true });
-        sockets.call("PUT", "/snapshot/load", request).await?;
-        sockets.link().await
-    };
-    let link = monitor.attend(BOOT_TIMEOUT, restoring).await?;
+    let (mut monitor, sockets) = load(plan, snapshot, Access::ReadOnly).await?;
+    let link = monitor.attend(BOOT_TIMEOUT, sockets.link()).await?;
     Ok((monitor, link))
 }
 
+/// With a snapshot that is writable, it can be saved there again.
+pub(super) async fn load(plan: &Plan<'_>, snapshot: &Snapshot, access: Access) -> Result<(Monitor, Sockets)> {
+    let (mut jail, sockets) = (plan.jail(&plan.vm.disk), Sockets::new(plan)?);
+    snapshot.mounts([STATE, MEMORY], access).into_iter().for_each(|mount| jail.mount(mount));
+    let mut monitor = sockets.spawn(jail, &[])?;
+    // The file is mapped, so clones share every page that they do not write.
+    let memory = json!({ "backend_type": "File", "backend_path": MEMORY });
+    let request = json!({ "snapshot_path": STATE, "mem_backend": memory, "resume_vm": true, "track_dirty_pages": access == Access::Writable });
+    monitor.attend(BOOT_TIMEOUT, sockets.call("PUT", "/snapshot/load", request)).await?;
+    Ok((monitor, sockets))
+}
+
 /// The folder of one Firecracker's sockets. Once it is gone, nothing else can connect.
-struct Sockets(tempfile::TempDir);
+pub(super) struct Sockets(tempfile::TempDir);
 
 impl Sockets {
     fn new(plan: &Plan<'_>) -> Result<Self> {
@@ -148,6 +168,10 @@ impl Sockets {
     }
 
     async fn link(&self) -> Result<(Link, Incoming)> {
+        Ok(Link::connect(self.dial(NO_LIFELINE).await?, Side::Host).await?)
+    }
+
+    pub(super) async fn dial(&self, lifeline: u64) -> Result<BufReader<UnixStream>> {
         loop {
             let mut stream = BufReader::new(self.connect("vsock").await);
             let mut answer = String::new();
@@ -157,7 +181,8 @@ impl Sockets {
                 && (&mut stream).take(32).read_line(&mut answer).await.is_ok()
                 && answer.starts_with("OK ")
             {
-                return Ok(Link::connect(stream, Side::Host).await?);
+                stream.write_u64(lifeline).await?;
+                return Ok(stream);
             }
             tokio::time::sleep(RETRY_PAUSE).await;
         }

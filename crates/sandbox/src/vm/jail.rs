@@ -14,23 +14,25 @@ use crate::{Access, Account, Mount, bwrap, package_store, system};
 /// What a program that was installed apart from the system needs of its prefix.
 const PREFIX_PARTS: [&str; 4] = ["lib", "lib64", "share/qemu", "share/seabios"];
 
-pub(super) struct Jail<'a> {
+pub(crate) struct Jail<'a> {
     account: &'a Account,
     program: &'a Path,
     view: View,
-    pub(super) has_kvm: bool,
+    pub(crate) has_kvm: bool,
+    /// Whatever permissions its files have.
+    pub(crate) reads_everything: bool,
 }
 
 impl<'a> Jail<'a> {
-    pub(super) fn new(account: &'a Account, program: &'a Path) -> Self {
-        Self { account, program, view: View::default(), has_kvm: false }
+    pub(crate) fn new(account: &'a Account, program: &'a Path) -> Self {
+        Self { account, program, view: View::default(), has_kvm: false, reads_everything: false }
     }
 
-    pub(super) fn mount(&mut self, mount: Mount) {
+    pub(crate) fn mount(&mut self, mount: Mount) {
         self.view.mount(mount);
     }
 
-    pub(super) fn command(mut self, arguments: &[&str]) -> Result<CommandLine> {
+    pub(crate) fn command(mut self, arguments: &[&str]) -> Result<CommandLine> {
         let program = fs_err::canonicalize(self.program)?;
         if !initramfs::is_static(&program) {
             system::add_programs(&mut self.view);
@@ -45,6 +47,11 @@ impl<'a> Jail<'a> {
 
         let mut command = CommandLine::new(&bwrap::program(self.account)?);
         command.args(bwrap::ISOLATION).arg(bwrap::NEW_NETWORK).args(bwrap::AS_ROOT);
+        command.is_tethered = true;
+        if self.reads_everything {
+            // The C library changes a mode without following links only by way of /proc.
+            command.args(["--cap-add", "CAP_DAC_OVERRIDE", "--proc", "/proc", "--remount-ro", "/proc"]);
+        }
         for Mount { source, target, access } in self.view.mounts() {
             command
                 .arg(if *access == Access::ReadOnly { "--ro-bind" } else { "--bind" })
@@ -56,14 +63,22 @@ impl<'a> Jail<'a> {
         for device in ["/dev/null", "/dev/urandom"].into_iter().chain(self.has_kvm.then_some(KVM)) {
             command.args(["--dev-bind", device, device]);
         }
-        command.args(["--remount-ro", "/"]).arg(program).args(arguments);
+        // One executable may be many programs, which it tells apart by name.
+        let name = Path::new("/program").join(self.program.file_name().unwrap_or_default());
+        let is_alias = name.file_name() != program.file_name();
+        command.args([Path::new("--symlink"), &program, &name].iter().filter(|_| is_alias));
+        command.args(["--remount-ro", "/"]).arg(if is_alias { name } else { program }).args(arguments);
         Ok(command)
     }
 
-    /// Waits for the program, and returns what it printed.
-    pub(super) fn run(self, arguments: &[&str]) -> Result<String> {
+    pub(crate) fn output(self, arguments: &[&str]) -> Result<(std::process::ExitStatus, String)> {
         let (status, printed) = self.command(arguments)?.output()?;
-        let printed = String::from_utf8_lossy(printed.trim_ascii()).into_owned();
+        Ok((status, String::from_utf8_lossy(printed.trim_ascii()).into_owned()))
+    }
+
+    /// Waits for the program, and returns what it printed.
+    pub(crate) fn run(self, arguments: &[&str]) -> Result<String> {
+        let (status, printed) = self.output(arguments)?;
         if !status.success() {
             return Err(anyhow!("{printed} ({status})")).hint(bwrap::remedy(&printed));
         }

@@ -15,6 +15,7 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use super::jail::Jail;
+use super::parking::Parking;
 use crate::bwrap;
 use crate::spawn::Process;
 
@@ -27,6 +28,7 @@ pub(crate) struct Monitor {
     pub(crate) process: Process,
     pub(crate) logs: Logs,
     readers: JoinSet<()>,
+    pub(crate) parking: Option<Box<Parking>>,
 }
 
 /// The guest can write anything to either.
@@ -81,7 +83,7 @@ impl Monitor {
         for (source, kept) in [console.into(), log.into()].into_iter().zip(logs.0.clone()) {
             readers.spawn(keep_end(pipe::Receiver::from_owned_fd(source)?, kept));
         }
-        Ok(Self { process, logs, readers })
+        Ok(Self { process, logs, readers, parking: None })
     }
 
     /// Waits for `step` of a start, unless the VMM ends first or `limit` passes. A failure ends the VMM.
@@ -119,7 +121,7 @@ impl Monitor {
 impl Drop for Monitor {
     /// Unlike a guest, a VMM does not end by itself when the link closes.
     fn drop(&mut self) {
-        self.process.send_kill();
+        self.process.signal(rustix::process::Signal::KILL);
     }
 }
 

@@ -44,9 +44,11 @@ async fn boot(plan: &Plan<'_>, has_kvm: bool) -> Result<Started> {
          -chardev socket,id=link,fd={link} -device virtio-serial-device,max_ports=2 -device virtserialport,chardev=link"
     );
     let shared = SHARED_DISKS.map(|disk| (disk, "readonly=on"));
+    // Only a machine that is to outlast a power cut is worth its syncs.
+    let cache = if plan.spec.is_lasting { "writeback" } else { "unsafe" };
     for (n, (disk, access)) in shared.into_iter().chain([(OWN_DISK, "werror=report")]).enumerate() {
         options += &format!(
-            " -drive id=d{n},file={disk},format=raw,if=none,cache=unsafe,{access} -device virtio-blk-device,drive=d{n}"
+            " -drive id=d{n},file={disk},format=raw,if=none,cache={cache},{access} -device virtio-blk-device,drive=d{n}"
         );
     }
     let clock = if has_kvm { String::new() } else { arch::emulation_arguments() };

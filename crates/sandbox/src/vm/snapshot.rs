@@ -24,6 +24,10 @@ pub(super) struct Draft {
 }
 
 impl Snapshot {
+    pub(super) fn at(folder: PathBuf) -> Self {
+        Self(folder)
+    }
+
     pub(super) fn of(plan: &Plan<'_>) -> Result<Self> {
         let stamp = |file: &Path| fs_err::metadata(file).map(|metadata| Stamp::of(&metadata));
         let programs =
