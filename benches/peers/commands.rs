@@ -6,7 +6,7 @@ use crate::agents::Agent;
 use crate::scene::{STEADING, Scene, time};
 use crate::table::{self, median};
 
-fn median_of(runs: usize, mut measure: impl FnMut() -> Result<f64>) -> Result<f64> {
+pub fn median_of(runs: usize, mut measure: impl FnMut() -> Result<f64>) -> Result<f64> {
     measure()?;
     Ok(median((0..runs).map(|_| measure()).collect::<Result<_>>()?))
 }

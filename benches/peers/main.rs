@@ -4,6 +4,7 @@
 mod agents;
 mod commands;
 mod memory;
+mod named;
 mod proxy;
 mod scene;
 mod table;
@@ -21,6 +22,7 @@ const SECTIONS: &[(&str, Section)] = &[
     ("long", agents::compare_long),
     ("exec", commands::compare_exec),
     ("large", commands::large_repository),
+    ("named", named::compare),
     ("proxy", proxy::compare),
 ];
 

@@ -1,4 +1,4 @@
-//! The memory of a process and all its descendants.
+//! The memory and the time of a process and all its descendants.
 
 use std::collections::HashMap;
 
@@ -24,10 +24,30 @@ pub fn private_of_tree(root: u32) -> f64 {
     tree(root).into_iter().flat_map(private).sum::<u64>() as f64 / 1024.0
 }
 
+/// The processor time that their threads have had.
+pub fn milliseconds_of_tree(root: u32) -> f64 {
+    let threads = tree(root)
+        .into_iter()
+        .flat_map(|pid| std::fs::read_dir(format!("/proc/{pid}/task")))
+        .flatten()
+        .flatten();
+    let nanoseconds = |thread: std::fs::DirEntry| {
+        std::fs::read_to_string(thread.path().join("schedstat")).ok()?.split(' ').next()?.parse::<f64>().ok()
+    };
+    threads.filter_map(nanoseconds).sum::<f64>() / 1e6
+}
+
+pub fn processes() -> impl Iterator<Item = u32> {
+    std::fs::read_dir("/proc")
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
 fn tree(root: u32) -> Vec<u32> {
     let mut children: HashMap<u32, Vec<u32>> = HashMap::new();
-    let names = std::fs::read_dir("/proc").into_iter().flatten().flatten().map(|entry| entry.file_name());
-    for pid in names.filter_map(|name| name.to_str()?.parse().ok()) {
+    for pid in processes() {
         children.entry(number(pid, "status", "PPid:") as u32).or_default().push(pid);
     }
     let (mut all, mut parents) = (Vec::new(), vec![root]);

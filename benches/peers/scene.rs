@@ -51,7 +51,7 @@ impl Scene {
         let folder = self.path(name);
         time(
             self.command("sh", &folder)
-                .args(["-c", "git init -q && git add . && git commit -qm first && git gc -q && sync"]),
+                .args(["-c", "git init -q && git add . && git -c gc.auto=0 commit -qm first && git gc -q && sync"]),
         )?;
         Ok(folder)
     }

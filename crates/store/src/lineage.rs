@@ -1,9 +1,16 @@
 //! A session's events as a tree: a rewind starts a new branch, and nothing is ever removed.
 
 use anyhow::{Context, Result};
+use rayon::prelude::*;
 use rusqlite::params;
 
 use crate::{Event, Session, Store, explained};
+
+/// The condition of the index `rare_events`.
+const IS_RARE: &str = "substr(event, 10, 5) NOT IN ('reply', 'tool_', 'aside', 'print')";
+/// Events are parsed this many at a time, on every core.
+const BATCH: usize = 1024;
+const EVENTS_PER_TASK: usize = 128;
 
 impl Store {
     /// Passes the events that lead to the present to `visit`, newest first, for as long as it returns true.
@@ -19,18 +26,38 @@ impl Store {
         let (mut query, mut before) = (self.connection.prepare_cached(sql)?, Some(i64::MAX));
         while let Some(end) = before.take() {
             let mut rows = query.query([session.number, end])?;
-            while before.is_none()
-                && let Some(row) = explained(rows.next())?
-            {
-                // The type comes first, and most events need not be parsed.
-                let json = row.get_ref(1)?.as_str()?;
-                let kind = json.split('"').nth(3).unwrap_or_default();
-                if kind != "rewound" && !kinds.contains(&kind) {
-                    continue;
+            let mut is_read = false;
+            while !is_read {
+                let mut batch = Vec::new();
+                while !is_read && batch.len() < BATCH {
+                    let Some(row) = explained(rows.next())? else {
+                        is_read = true;
+                        break;
+                    };
+                    // The type comes first, and most events need not be parsed.
+                    let json = row.get_ref(1)?.as_str()?;
+                    let kind = json.split('"').nth(3).unwrap_or_default();
+                    is_read = kind == "rewound";
+                    if is_read && let Event::Rewound { to, .. } = parse(json)? {
+                        before = Some(to);
+                    }
+                    if kinds.contains(&kind) {
+                        batch.push((row.get(0)?, json.to_owned()));
+                        // Its reader may want no more, and the one before it is large too.
+                        if kind == "compacted" {
+                            break;
+                        }
+                    }
                 }
-                let event = serde_json::from_str(json).context("the log holds an event that is not known")?;
-                before = if let Event::Rewound { to, .. } = event { Some(to) } else { None };
-                if kinds.contains(&kind) && !visit(row.get(0)?, event) {
+                let events = batch
+                    .par_iter()
+                    .with_min_len(EVENTS_PER_TASK)
+                    .map(|(sequence, json)| Ok((*sequence, parse(json)?)));
+                if !events
+                    .collect::<Result<Vec<_>>>()?
+                    .into_iter()
+                    .all(|(sequence, event)| visit(sequence, event))
+                {
                     return Ok(());
                 }
             }
@@ -38,12 +65,12 @@ impl Store {
         Ok(())
     }
 
-    /// The latest event of one of these types, on any branch.
+    /// The latest event of one of these types, on any branch. None may be a step's.
     pub fn latest(&self, session: &Session, kinds: &[&str]) -> Result<Option<(i64, Event)>> {
-        let sql = "SELECT sequence, event FROM events WHERE session = ?1
-                   AND instr(?2, substr(event, 9, instr(substr(event, 10), '\"') + 1)) ORDER BY sequence DESC LIMIT 1";
+        let sql = format!("SELECT sequence, event FROM events INDEXED BY rare_events WHERE session = ?1 AND {IS_RARE}
+                   AND instr(?2, substr(event, 9, instr(substr(event, 10), '\"') + 1)) ORDER BY sequence DESC LIMIT 1");
         let found = self
-            .rows(sql, params![session.number, format!("{kinds:?}")], |row| {
+            .rows(&sql, params![session.number, format!("{kinds:?}")], |row| {
                 Ok((row.get(0)?, row.get::<_, String>(1)?))
             })?
             .pop();
@@ -52,10 +79,11 @@ impl Store {
 
     /// What the person has said, on any branch, newest first.
     pub fn messages(&self, session: &Session, most: usize) -> Result<Vec<String>> {
-        let sql =
-            "SELECT event ->> 'text' FROM events WHERE session = ? AND event GLOB '{\"type\":\"message\"*'
-                   ORDER BY sequence DESC LIMIT ?";
-        self.rows(sql, [session.number, most as i64], |row| row.get(0))
+        let sql = format!(
+            "SELECT event ->> 'text' FROM events INDEXED BY rare_events WHERE session = ? AND {IS_RARE}
+                   AND event ->> 'type' = 'message' ORDER BY sequence DESC LIMIT ?"
+        );
+        self.rows(&sql, [session.number, most as i64], |row| row.get(0))
     }
 
     pub fn time_of(&self, session: &Session, sequence: i64) -> Result<jiff::Timestamp> {
@@ -72,4 +100,8 @@ impl Store {
         let sql = "INSERT INTO events SELECT ?2, sequence, time, event FROM events WHERE session = ?1";
         self.execute(sql, [source.number, fork.number]).map(drop)
     }
+}
+
+fn parse(json: &str) -> Result<Event> {
+    serde_json::from_str(json).context("the log holds an event that is not known")
 }

@@ -8,6 +8,7 @@ mod responses;
 
 use anyhow::Result;
 use bytes::Bytes;
+use rayon::prelude::*;
 use serde_json::{Map, Value};
 use wire::conversation::{Block, Call, Content, Image, Preamble, Reply, Usage};
 
@@ -82,6 +83,8 @@ pub(super) struct Encoder {
     is_prompted: bool,
 }
 
+/// A resumed session has thousands to encode at once.
+const TURNS_PER_TASK: usize = 256;
 /// What a refusal of forced calls may speak of. Some servers refuse them only together with reasoning.
 const FORCING_WORDS: [&str; 6] =
     ["tool_choice", "tool choice", "function_calling", "function calling", "toolconfig", "required"];
@@ -150,9 +153,20 @@ impl Encoder {
         }
         // The latest turn can still grow, and is the one that carries a cache marker.
         let settled = transcript.turns.len().saturating_sub(1);
-        for turn in &transcript.turns[self.encoded_turns..settled] {
-            let messages = self.encode(target, turn, false);
-            append(&mut self.start, &messages)?;
+        // Each piece starts with a comma, which the first of all must lose.
+        let piece = |turns: &[Turn]| {
+            let mut piece = Vec::new();
+            turns
+                .iter()
+                .try_for_each(|turn| append(&mut piece, &self.encode(target, turn, false)))
+                .map(|()| piece)
+        };
+        let pieces = match &transcript.turns[self.encoded_turns..settled] {
+            few if few.len() <= TURNS_PER_TASK => vec![piece(few)?],
+            many => many.par_chunks(TURNS_PER_TASK).map(piece).collect::<Result<_>>()?,
+        };
+        for piece in pieces.iter().filter(|piece| !piece.is_empty()) {
+            self.start.extend_from_slice(&piece[usize::from(self.start.ends_with(b"["))..]);
         }
         self.encoded_turns = settled;
         let latest =

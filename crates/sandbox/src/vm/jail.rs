@@ -63,6 +63,8 @@ impl<'a> Jail<'a> {
         for device in ["/dev/null", "/dev/urandom"].into_iter().chain(self.has_kvm.then_some(KVM)) {
             command.args(["--dev-bind", device, device]);
         }
+        // The tools for disks want a table of mounts.
+        command.args(["--symlink", "/dev/null", "/etc/mtab"]);
         // One executable may be many programs, which it tells apart by name.
         let name = Path::new("/program").join(self.program.file_name().unwrap_or_default());
         let is_alias = name.file_name() != program.file_name();

@@ -64,24 +64,28 @@ impl Dialect for Chat {
         let join = |so_far: &mut Value, text: &str| {
             *so_far = format!("{}{text}", so_far.as_str().unwrap_or_default()).into()
         };
-        let push = |so_far: &mut Value, items: &[Value]| *so_far = [list(so_far), items].concat().into();
+        let push = |so_far: &mut Value, items: Vec<Value>| match so_far {
+            Value::Array(list) => list.extend(items),
+            _ => *so_far = Value::Array(items),
+        };
         for block in blocks {
             match &block.content {
                 Content::Text { text } => join(&mut message["content"], text),
                 Content::Thinking { text } => {
                     match (sealed(block, "details"), sealed(block, "field").and_then(Value::as_str)) {
-                        (Some(details), _) => push(&mut message["reasoning_details"], list(details)),
+                        (Some(details), _) => push(&mut message["reasoning_details"], list(details).to_vec()),
                         (None, Some(field)) => join(&mut message[field], text),
                         (None, None) => {}
                     }
                 }
                 Content::Call(call) => {
                     let function = json!({ "name": call.name, "arguments": arguments_string(call) });
-                    let mut encoded = json!({ "id": call.id, "type": "function", "function": function });
+                    let mut encoded = json!({ "id": call.id, "type": "function" });
+                    encoded["function"] = function;
                     if let Some(extra) = sealed(block, "extra_content") {
                         encoded["extra_content"] = extra.clone();
                     }
-                    push(&mut message["tool_calls"], &[encoded]);
+                    push(&mut message["tool_calls"], vec![encoded]);
                 }
             }
         }
