@@ -111,7 +111,7 @@ impl Asker {
 
     async fn ask(&self, open: &OpenQuestion, session: &Session<'_>, person: &Person) -> Result<Answer> {
         let answer = match person {
-            Person::Watching => self.ask_at_terminal(open, session).await?,
+            Person::Watching | Person::Away => self.ask_at_terminal(open, session).await?,
             Person::Chatting(desk) => {
                 let prompt = introduce(open, session.screen().fresh_line())?;
                 desk.reply(&prompt, |text| choice(text).is_some()).await.as_deref().and_then(choice)

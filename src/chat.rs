@@ -92,7 +92,7 @@ fn engage<'a>(
     let (agent, sandbox) = flags.clone();
     let mut engagement = match earlier {
         Some(session) => engagement::recall(home, store, session, agent, sandbox, json)?,
-        None => Engagement::new(home, agent, sandbox, None, json)?,
+        None => Engagement::new(home, agent, sandbox, json)?,
     };
     engagement.person = Person::Chatting(desk.clone());
     Ok(engagement)
@@ -174,7 +174,7 @@ impl<'a> Chat<'a> {
     }
 
     async fn obey(&mut self, command: Command) -> Result<()> {
-        let (home, json, id) = (self.home, self.json, self.engagement.session.clone());
+        let (home, json, id) = (self.home, self.json, self.engagement.booking.session.clone());
         let session = || id.clone().map(Some).context("this session has not begun: send a message first");
         match command {
             Command::Help | Command::Quit => commands::help(),
@@ -214,7 +214,8 @@ impl<'a> Chat<'a> {
             Command::Fork => {
                 let session = session()?;
                 self.rest(Ending::Paused).await?;
-                self.engagement.session = Some(rewind::fork(home, cli::Fork { session }, json).await?);
+                self.engagement.booking.session =
+                    Some(rewind::fork(home, cli::Fork { session }, json).await?);
                 Ok(())
             }
             Command::New => self.go_to(None).await,
@@ -235,7 +236,8 @@ impl<'a> Chat<'a> {
         }
         let (mut page, present) = (Page::progress(), self.engagement.mind.model.name());
         page.line(PLAIN, &format!("The model is {present}."));
-        let others: Vec<_> = self.engagement.config.models.keys().filter(|other| *other != present).collect();
+        let others: Vec<_> =
+            self.engagement.booking.config.models.keys().filter(|other| *other != present).collect();
         if name.is_none() && !others.is_empty() {
             page.line(DIM, &format!("Your config also names {}.", screen::text::some_of(&others)));
         }
@@ -288,7 +290,7 @@ impl<'a> Chat<'a> {
     }
 
     fn session(&self) -> Result<Option<store::Session>> {
-        self.engagement.session.as_deref().map(|id| self.lookup.named(id)).transpose()
+        self.engagement.booking.session.as_deref().map(|id| self.lookup.named(id)).transpose()
     }
 
     /// Ends the sandbox, and with it every subagent and background job.
@@ -299,7 +301,7 @@ impl<'a> Chat<'a> {
 
     async fn leave(&mut self) -> Result<()> {
         self.rest(Ending::Done).await?;
-        let Some(id) = self.engagement.session.as_ref().filter(|_| !self.desk.is_scripted) else {
+        let Some(id) = self.engagement.booking.session.as_ref().filter(|_| !self.desk.is_scripted) else {
             return Ok(());
         };
         Page::progress().line(DIM, &format!("`steading chat --session {id}` goes on with it.")).show()

@@ -1,5 +1,6 @@
 //! The command line.
 
+mod loops;
 mod named;
 
 use std::ffi::OsString;
@@ -12,6 +13,7 @@ use clap::{ArgGroup, Args, Parser, Subcommand, ValueHint};
 use sandbox::Backend;
 use serde::{Deserialize, Serialize};
 
+pub use self::loops::Loop;
 pub use self::named::{Attach, Cp, Down, Pair, Snapshot, Ssh, Supervise, Sync, Up};
 use crate::config::Dollars;
 use crate::mount::NamedMount;
@@ -41,6 +43,8 @@ pub enum Command {
     Fork(Fork),
     /// Run any program in a sandbox, on a private copy of this project
     Exec(Exec),
+    /// Run an agent again and again, until the work is done
+    Loop(Box<Loop>),
     /// Show a session's changes as a git patch
     Diff(Diff),
     /// Bring a session's changes and commits to the real folder
@@ -191,7 +195,26 @@ pub struct Exec {
     #[arg(long, short, requires = "within")]
     pub detach: bool,
     #[command(flatten)]
+    pub vendors: VendorFlags,
+    #[command(flatten)]
     pub sandbox: SandboxFlags,
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Vendors' agents", about = None, long_about = None)]
+pub struct VendorFlags {
+    /// Set this agent up for the program to start, as is done where it is the program
+    #[arg(long = "with", value_name = "AGENT", value_delimiter = ',', conflicts_with = "detach")]
+    pub names: Vec<String>,
+    /// The agent's model, and the provider that serves it
+    #[arg(long, value_name = "[PROVIDER/]MODEL", conflicts_with = "detach")]
+    pub model: Option<String>,
+    /// Refuse its requests after this many replies of the model
+    #[arg(long, value_name = "N", value_parser = count, conflicts_with = "detach")]
+    pub max_steps: Option<NonZeroU32>,
+    /// Refuse its requests once this much is spent [default: 20]
+    #[arg(long, value_name = "DOLLARS", conflicts_with = "detach")]
+    pub max_cost: Option<Dollars>,
 }
 
 /// They are stored with a session, for `resume`.

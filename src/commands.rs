@@ -12,7 +12,7 @@ mod ls;
 mod receipt;
 pub mod rewind;
 mod rm;
-mod run;
+pub mod run;
 mod secret;
 mod sync;
 mod trust;
@@ -32,6 +32,7 @@ pub async fn run(Cli { command, json }: Cli) -> Result<u8> {
         Command::Chat(flags) => return crate::chat::run(&Home::open()?, flags, json).await,
         Command::Resume(flags) => return run::resume(&Home::open()?, flags, json).await,
         Command::Exec(flags) => return exec::run(&Home::open()?, flags, json).await,
+        Command::Loop(flags) => return Box::pin(crate::loops::run(&Home::open()?, *flags, json)).await,
         Command::Ssh(flags) => return exec::ssh(&Home::open()?, flags, json).await,
         Command::Attach(flags) => return exec::attach(&Home::open()?, flags, json).await,
         Command::Sync(flags) => return sync::run(&Home::open()?, flags, json).await,

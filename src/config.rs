@@ -39,6 +39,15 @@ pub struct Config {
     pub network: Network,
     pub secrets: BTreeMap<String, SecretSettings>,
     search: Option<Search>,
+    #[serde(rename = "loop")]
+    pub loops: Loops,
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Loops {
+    pub check: Option<String>,
+    pub protect: Vec<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
@@ -75,6 +84,12 @@ impl Default for AgentSettings {
             // With the time that one takes, none is more than a minute behind.
             checkpoint_seconds: count(40),
         }
+    }
+}
+
+impl AgentSettings {
+    pub fn checkpoint_period(&self) -> Duration {
+        Duration::from_secs(self.checkpoint_seconds.get().into())
     }
 }
 
@@ -276,7 +291,7 @@ pub fn parse<T: DeserializeOwned>(text: &str, file: &Path) -> Result<T> {
     Err(anyhow!("line {line}: {cause}").context(format!("{} is not valid", file.display()))).hint(hint)
 }
 
-#[derive(Debug, Clone, Copy, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, serde::Serialize, Deserialize)]
 #[serde(try_from = "f64")]
 pub struct Dollars(pub f64);
 

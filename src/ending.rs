@@ -51,6 +51,8 @@ pub enum Ending {
     /// Only the sandbox ends. The session goes on in another.
     Paused,
     Interrupted,
+    /// Another attempt of its race has passed the check.
+    Outrun,
     /// With the status that this command gives its own failures.
     Failed(anyhow::Error, u8),
 }
@@ -62,7 +64,7 @@ impl Ending {
             Self::Exited(_) | Self::Failed(..) => Outcome::Failed,
             Self::Limit(_) => Outcome::Limit,
             Self::NeedsPerson => Outcome::NeedsPerson,
-            Self::Interrupted => Outcome::Interrupted,
+            Self::Interrupted | Self::Outrun => Outcome::Interrupted,
         };
         Event::Ended { outcome, exit_code: self.status(), reason: self.reason() }
     }
@@ -75,6 +77,7 @@ impl Ending {
                 "the agent has a question, and nobody is here. Answer it with `steading resume ANSWER`".into()
             }
             Self::Interrupted => "interrupted".into(),
+            Self::Outrun => "another attempt has passed first".into(),
             Self::Failed(error, _) => Report::of(error).summary(),
         })
     }
@@ -85,7 +88,7 @@ impl Ending {
             Self::Exited(status) | Self::Failed(_, status) => *status,
             Self::Limit(_) => status::LIMIT,
             Self::NeedsPerson => status::NEEDS_PERSON,
-            Self::Interrupted => status::INTERRUPTED,
+            Self::Interrupted | Self::Outrun => status::INTERRUPTED,
         }
     }
 

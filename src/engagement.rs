@@ -2,67 +2,49 @@
 //! starts from the last one's checkpoint, so resuming, accepting a plan and granting a skill are one thing.
 
 use std::cell::OnceCell;
-use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use store::{Event, Store};
 use wire::conversation::{Instructions, Manner, Place, Search, Task};
-use workspace::Project;
 
+use crate::booking::Booking;
 use crate::cli::{AgentFlags, SandboxFlags};
-use crate::config::{Approval, Config, Dollars, Limits};
+use crate::config::{Approval, Limits};
 use crate::conversation::{Conversation, LinkLost, Mind, Stage, TurnEnd, answer_to, history};
 use crate::ending::{Ending, bad_usage, status};
 use crate::home::Home;
-use crate::named::Named;
-use crate::named::calls::Visit;
-use crate::network::Wiring;
 use crate::person::Person;
-use crate::provisions::Provisions;
-use crate::screen::{Live, footer};
-use crate::session::{Blueprint, Purpose, Running, Session};
-use crate::signals::{STOPPING, Signals};
+use crate::session::{Purpose, Running};
+use crate::signals::Signals;
 use crate::skills::Skills;
 
 pub struct Engagement<'a> {
-    pub home: &'a Home,
-    pub config: Config,
-    pub flags: SandboxFlags,
+    pub booking: Booking<'a>,
     pub mind: Mind,
     pub person: Person,
-    /// `None` until it has started.
-    pub session: Option<String>,
-    limits: Limits,
-    cost: Option<Dollars>,
-    json: bool,
+    pub limits: Limits,
 }
 
 impl<'a> Engagement<'a> {
-    /// `model` counts unless the flags name one.
-    pub fn new(
-        home: &'a Home,
-        agent: AgentFlags,
-        flags: SandboxFlags,
-        model: Option<String>,
-        json: bool,
-    ) -> Result<Self> {
-        let config = home.config()?;
-        let model = config.model(agent.model.or(model).as_deref(), &home.settings).map_err(bad_usage)?;
-        let mut limits = config.limits;
+    pub fn new(home: &'a Home, agent: AgentFlags, flags: SandboxFlags, json: bool) -> Result<Self> {
+        Self::of(Booking::new(home, flags, agent.max_cost, json)?, agent)
+    }
+
+    pub fn of(booking: Booking<'a>, agent: AgentFlags) -> Result<Self> {
+        let model =
+            booking.config.model(agent.model.as_deref(), &booking.home.settings).map_err(bad_usage)?;
+        let mut limits = booking.config.limits;
         (limits.steps, limits.minutes) =
             (agent.max_steps.unwrap_or(limits.steps), agent.max_minutes.unwrap_or(limits.minutes));
-        let mind = Mind::new(model, Default::default());
-        Ok(Self {
-            home,
-            config,
-            flags,
-            mind,
-            person: Person::default(),
-            session: None,
-            limits,
-            cost: agent.max_cost,
-            json,
-        })
+        Ok(Self { booking, mind: Mind::new(model, Default::default()), person: Person::default(), limits })
+    }
+
+    pub fn remember(&mut self, store: &Store, session: &store::Session) -> Result<()> {
+        let model = &self.mind.model;
+        if model.is_recording() {
+            model.skip(history::replies_of(model.name(), store, session)?);
+        }
+        history::transcript(store, session).map(|(transcript, _)| self.mind.transcript = transcript)
     }
 
     /// One turn, from the start of its sandbox to the end of its last. Returns the exit status.
@@ -85,8 +67,7 @@ impl<'a> Engagement<'a> {
         }
     }
 
-    /// A sandbox for the turn that `message` opens, or `None` if the user stopped it first. Only from its launch
-    /// on are the signals caught.
+    /// A sandbox for the turn that `message` opens, or `None` if the user stopped it first.
     pub async fn start<'s>(
         &mut self,
         store: &'s OnceCell<Store>,
@@ -95,97 +76,17 @@ impl<'a> Engagement<'a> {
     where
         'a: 's,
     {
-        if let Some(name) = self.flags.within.clone() {
-            return Box::pin(self.join(&name, store, message)).await.map(Some);
-        }
-        let mut blueprint = self.blueprint(self.awaits_plan_after(message))?;
-        let equipment = {
-            // A first use shows the progress of its downloads.
-            let _room = footer::hide();
-            blueprint.equip(Provisions { home: self.home, config: &self.config }).await?
+        let is_read_only = if self.booking.flags.within.is_some() {
+            self.awaits_plan()
+        } else {
+            self.awaits_plan_after(message)
         };
-        let mut signals = Signals::catch(STOPPING)?;
-        let session = self.open(store, &blueprint.project, message).await?;
-        let purpose = Some(self.purpose()?);
-        let started =
-            Running::start(session, (blueprint, equipment), purpose, &mut signals, status::FAILED).await?;
-        Ok(started.map(|running| (running, signals)))
-    }
-
-    async fn join<'s>(
-        &mut self,
-        name: &str,
-        store: &'s OnceCell<Store>,
-        message: Option<&str>,
-    ) -> Result<(Running<'s>, Signals)>
-    where
-        'a: 's,
-    {
-        let (named, mut wiring) = self.lodging(name)?;
-        let visit = Visit {
-            is_attended: self.person.is_there(),
-            allow: self.flags.grants.allow.clone(),
-            ..Visit::default()
-        };
-        let visiting = named.visit(visit).await?;
-        visiting.setting.check(&self.flags, name)?;
-        self.cap(&mut wiring);
-        let mut project = named.record()?.project();
-        project.directory = std::env::current_dir()
-            .ok()
-            .filter(|here| here.starts_with(&project.root))
-            .unwrap_or(project.root.clone());
-        let (signals, session) = (Signals::catch(STOPPING)?, self.open(store, &project, message).await?);
-        Ok((Running::join(session, &named, visiting, wiring, self.purpose()?)?, signals))
-    }
-
-    /// The named sandbox, and the gate for the model's requests.
-    fn lodging(&self, name: &str) -> Result<(Named<'a>, Wiring)> {
-        if self.awaits_plan() {
-            let what = "a named sandbox cannot be kept read-only, as `approval = \"review\"` needs";
-            return Err(bad_usage(diagnostic::problem(what, "leave out --in, or set `approval = \"auto\"`")));
-        }
-        let wiring = Wiring::new(
-            self.home,
-            &self.config,
-            &self.home.data,
-            &Default::default(),
-            &Default::default(),
-            false,
-        );
-        Ok((Named::open(self.home, name)?, wiring.map_err(bad_usage)?))
-    }
-
-    /// The session, new or taken over.
-    async fn open<'s>(
-        &mut self,
-        store: &'s OnceCell<Store>,
-        project: &Project,
-        title: Option<&str>,
-    ) -> Result<Session<'s>>
-    where
-        'a: 's,
-    {
-        let (store, screen) = (self.home.store_in(store)?, Live::new(self.json, false));
-        let session = match &self.session {
-            Some(id) => Session::claim(self.home, store, id)?.reopen(screen).await?,
-            None => Session::create(self.home, store, project, title.unwrap_or_default(), screen)?,
-        };
-        self.session = Some(session.id().to_owned());
-        Ok(session)
+        self.booking.start(store, message, self.mind.model.name(), is_read_only).await
     }
 
     /// Fails as a start would, for flags or settings that are wrong.
     pub fn check(&self) -> Result<()> {
-        match &self.flags.within {
-            Some(name) => self.lodging(name).map(drop),
-            None => self.blueprint(self.awaits_plan()).map(drop),
-        }
-    }
-
-    fn cap(&self, wiring: &mut Wiring) {
-        let cap = &mut wiring.caps.session.cost;
-        *cap = self.cost.map_or(*cap, |Dollars(cost)| cost);
+        self.booking.check(self.awaits_plan())
     }
 
     /// An answer may be what makes the workspace writable.
@@ -196,34 +97,21 @@ impl<'a> Engagement<'a> {
     }
 
     fn awaits_plan(&self) -> bool {
-        self.config.approval == Some(Approval::Review) && !self.mind.transcript.is_accepted
-    }
-
-    fn blueprint(&self, awaits_plan: bool) -> Result<Blueprint> {
-        let mut blueprint = Blueprint::new(self.home, &self.config, &self.flags, true)?;
-        self.cap(&mut blueprint.wiring);
-        if awaits_plan {
-            blueprint.forbid_changes().map_err(bad_usage)?;
-        }
-        Ok(blueprint)
-    }
-
-    fn purpose(&self) -> Result<Purpose> {
-        Ok(Purpose { model: self.mind.model.name().to_owned(), flags: serde_json::to_value(&self.flags)? })
+        self.booking.config.approval == Some(Approval::Review) && !self.mind.transcript.is_accepted
     }
 
     pub fn change_model(&mut self, name: &str, running: Option<&Running<'_>>) -> Result<()> {
-        let model = self.config.model(Some(name), &self.home.settings).map_err(bad_usage)?;
+        let model = self.booking.config.model(Some(name), &self.booking.home.settings).map_err(bad_usage)?;
         (self.mind.model, self.mind.window) = (model, None);
         let Some(running) = running else { return Ok(()) };
         let (Purpose { model, flags }, sandbox) =
-            (self.purpose()?, running.setting()?.backend.name().to_owned());
+            (self.booking.purpose(self.mind.model.name())?, running.setting()?.backend.name().to_owned());
         running.session.log(Event::Resumed { sandbox, model, flags }).map(drop)
     }
 
     /// Returns whether there was anything to summarise.
     pub async fn compact(&mut self, running: &Running<'_>) -> Result<bool> {
-        let skills = Skills::read(self.home, &running.project.root);
+        let skills = Skills::read(self.booking.home, &running.project.root);
         self.conversation(running, &skills)?.compact(true).await
     }
 
@@ -235,7 +123,7 @@ impl<'a> Engagement<'a> {
                 Ending::Done
             }
             Ok(TurnEnd::Restart(grants)) => {
-                self.flags.grants.add(grants);
+                self.booking.flags.grants.add(grants);
                 Ending::Paused
             }
             Ok(TurnEnd::Stopped(ending)) => ending,
@@ -274,22 +162,14 @@ impl<'a> Engagement<'a> {
                 history::replay(&mut self.mind.transcript, event);
             }
         }
-        let skills = Skills::read(self.home, &running.project.root);
+        let skills = Skills::read(self.booking.home, &running.project.root);
         skills.complaints.iter().try_for_each(|complaint| session.warn(complaint.clone()))?;
-        let period = Duration::from_secs(self.config.agent.checkpoint_seconds.get().into());
-        let saving = async {
-            loop {
-                tokio::time::sleep(period).await;
-                // Files may change under it. The next one, or the session's last, makes up for that.
-                let _ = running.save_point().await;
-            }
-        };
-        let person = self.person.clone();
+        let (person, period) = (self.person.clone(), self.booking.config.agent.checkpoint_period());
         tokio::select! {
             biased;
             ended = self.conversation(running, &skills)?.take_turn() => ended,
             failed = running.attend_questions(&person) => match failed? {},
-            never = saving => never,
+            never = running.keep_saving(period) => match never {},
         }
     }
 
@@ -299,7 +179,8 @@ impl<'a> Engagement<'a> {
         skills: &'s Skills,
     ) -> Result<Conversation<'s>> {
         let task = self.brief(running, skills)?;
-        let (person, settings, grants) = (&self.person, &self.config.agent, &self.flags.grants);
+        let (person, settings, grants) =
+            (&self.person, &self.booking.config.agent, &self.booking.flags.grants);
         Ok(Conversation::new(
             Stage { running, person, skills, settings, grants },
             &mut self.mind,
@@ -314,14 +195,14 @@ impl<'a> Engagement<'a> {
 
     /// All that the agent is told.
     fn brief(&self, running: &Running<'_>, skills: &Skills) -> Result<Task> {
-        let (setting, settings) = (running.setting()?, &self.config.agent);
+        let (setting, settings) = (running.setting()?, &self.booking.config.agent);
         let place = Place {
             directory: setting.directory.display().to_string(),
             output: setting.output.display().to_string(),
             date: jiff::ZonedDateTime::now().date().to_string(),
             isolated: setting.backend.isolates(),
             has_image: setting.has_image,
-            in_place: self.flags.in_place && !setting.backend.is_machine(),
+            in_place: self.booking.flags.in_place && !setting.backend.is_machine(),
             awaits_plan: self.awaits_plan(),
             is_repository: running.is_repository,
             has_network: setting.has_network,
@@ -330,11 +211,11 @@ impl<'a> Engagement<'a> {
         let placeholder = setting.search_placeholder;
         let pointers =
             running.pointers.clone().map(|text| Instructions { file: "steading.toml".into(), text });
-        let search = self.config.search().filter(|_| place.has_network);
+        let search = self.booking.config.search().filter(|_| place.has_network);
         let search = search
             .map(|search| search.url().map(|url| Search { engine: search.engine, url, placeholder }))
             .transpose()?;
-        let mut tools = self.config.tools;
+        let mut tools = self.booking.config.tools;
         tools.plan |= place.awaits_plan;
         Ok(Task {
             instructions: running.project.instructions().into_iter().chain(pointers).collect(),
@@ -354,50 +235,18 @@ impl<'a> Engagement<'a> {
     }
 }
 
-/// For a session that is taken up again: its folder becomes the current one, and its flags count beneath `flags`.
+/// For a session that is taken up again.
 pub fn recall<'a>(
     home: &'a Home,
     store: &Store,
     session: &store::Session,
-    agent: AgentFlags,
+    mut agent: AgentFlags,
     flags: SandboxFlags,
     json: bool,
 ) -> Result<Engagement<'a>> {
-    let (model, earlier) = match store.latest(session, &["started", "resumed"])? {
-        Some((_, Event::Resumed { model, flags, .. })) => (model, Some(flags)),
-        Some((_, Event::Started { model: Some(model), flags, .. })) => (model, flags),
-        _ => {
-            return Err(bad_usage(diagnostic::problem(
-                format!("session {} has no conversation", session.id),
-                "only those of `run` and `chat` go on",
-            )));
-        }
-    };
-    let mut earlier: SandboxFlags = earlier.map(serde_json::from_value).transpose()?.unwrap_or_default();
-    // A VM's `--in-place` works on a copy, which another back end must take over as one.
-    earlier.in_place = history::is_in_place(store, session)? || earlier.in_place && flags.backend.is_none();
-    if flags.in_place && !earlier.in_place {
-        let what = format!("session {} works on a copy, so it cannot go on in place", session.id);
-        return Err(bad_usage(diagnostic::problem(what, "`steading apply` brings its changes here")));
-    }
-    let within = session
-        .within
-        .as_ref()
-        .map(|id| Named::with_id(home, id).context("the session's sandbox has been removed"))
-        .transpose()?;
-    earlier.within = within.map(|named| named.name);
-    if flags.within.is_some() && flags.within != earlier.within {
-        let what = format!("session {} cannot move to another sandbox", session.id);
-        return Err(bad_usage(diagnostic::problem(what, "leave out --in")));
-    }
-    let mut engagement = Engagement::new(home, agent, flags.anchored()?.over(earlier), Some(model), json)?;
-    let model = &engagement.mind.model;
-    if model.is_recording() {
-        model.skip(history::replies_of(model.name(), store, session)?);
-    }
-    std::env::set_current_dir(&session.folder)
-        .with_context(|| format!("could not enter the session's folder, {}", session.folder))?;
-    (engagement.mind.transcript, engagement.session) =
-        (history::transcript(store, session)?.0, Some(session.id.clone()));
-    Ok(engagement)
+    let mut booking = Booking::new(home, flags, agent.max_cost, json)?;
+    agent.model.get_or_insert(booking.recall(store, session)?);
+    let mut engagement = Engagement::of(booking, agent)?;
+    crate::session::enter(&session.folder)?;
+    engagement.remember(store, session).map(|()| engagement)
 }

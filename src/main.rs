@@ -2,6 +2,8 @@
 
 mod asking;
 mod attendance;
+mod background;
+mod booking;
 mod chat;
 mod cli;
 mod commands;
@@ -10,6 +12,7 @@ mod conversation;
 mod ending;
 mod engagement;
 mod home;
+mod loops;
 mod mount;
 mod named;
 mod network;
@@ -19,10 +22,13 @@ mod provisions;
 mod resources;
 mod screen;
 mod session;
+mod shell_file;
 mod signals;
 mod skills;
 mod terminal;
 mod vault;
+mod vendor;
+mod yaml;
 
 use std::process::ExitCode;
 

@@ -145,6 +145,11 @@ impl<'a> Named<'a> {
         Record::load(&self.state())
     }
 
+    /// Each `sync` writes it, so that a loop knows.
+    pub fn sync_mark(&self) -> PathBuf {
+        self.folder().join("synced")
+    }
+
     pub fn is_made(&self) -> bool {
         self.folder().join("made").exists()
     }

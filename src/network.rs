@@ -13,7 +13,8 @@ use tokio::sync::mpsc;
 use wire::checkpoint::Stamp;
 
 use crate::cli::Grants;
-use crate::config::Config;
+use crate::config::{Config, Dollars};
+use crate::ending::bad_usage;
 use crate::home::Home;
 use crate::project_file::{ProjectFile, Standing};
 use crate::terminal;
@@ -32,6 +33,8 @@ pub struct Wiring {
     values: Vec<(String, Option<SecretString>)>,
     tariffs: broker::model::Tariffs,
     pub caps: Caps,
+    /// The sessions that name the same one share their cap.
+    pub budget: Option<String>,
     /// Whether anybody can ever be asked.
     pub has_person: bool,
 }
@@ -97,8 +100,24 @@ impl Wiring {
             values,
             tariffs,
             caps,
+            budget: None,
             has_person: terminal::has_person(),
         })
+    }
+
+    /// For a visitor to a named sandbox, whose other requests pass that sandbox's own gate.
+    pub fn for_model(home: &Home, config: &Config) -> Result<Self> {
+        Self::new(home, config, &home.data, &Default::default(), &Default::default(), false)
+            .map_err(bad_usage)
+    }
+
+    /// Those that hold the secrets' placeholders.
+    pub fn variables(&self) -> Vec<String> {
+        self.policy.secrets.iter().map(|(name, secret)| secret.variable(name)).collect()
+    }
+
+    pub fn cap(&mut self, cost: Option<Dollars>) {
+        self.caps.session.cost = cost.map_or(self.caps.session.cost, |Dollars(cost)| cost);
     }
 
     pub fn forbid_writes(&mut self) {
@@ -106,7 +125,7 @@ impl Wiring {
     }
 
     pub fn open(self, home: &Home, session: &store::Session) -> Result<(Gate, mpsc::Receiver<Notice>)> {
-        let Self { mut inputs, policy, upstream, values, tariffs, caps, has_person } = self;
+        let Self { mut inputs, policy, upstream, values, tariffs, caps, budget, has_person } = self;
         let store = home.store()?;
         let mut seen = inputs.stamp(&store);
         let reload = move |store: &Store| {
@@ -122,6 +141,7 @@ impl Wiring {
             reload: Box::new(reload),
             secrets: values,
             caps,
+            budget: budget.unwrap_or(session.id.clone()),
             tariffs,
             person: has_person.then(|| Discovery::new(home.account.home.clone())),
             data: home.data.clone(),

@@ -17,11 +17,13 @@ pub enum Person {
     #[default]
     Watching,
     Chatting(Rc<Desk>),
+    /// The work must not wait for them. They may still answer the gate's questions.
+    Away,
 }
 
 impl Person {
     pub fn is_there(&self) -> bool {
-        terminal::has_person()
+        !matches!(self, Self::Away) && terminal::has_person()
     }
 
     /// What was typed while the agent worked.

@@ -28,6 +28,8 @@ pub struct ProjectFile {
     pub sandbox: Sandbox,
     pub network: Network,
     pub repositories: Vec<Repository>,
+    #[serde(rename = "loop")]
+    pub loops: config::Loops,
 }
 
 /// One that is cloned into a named sandbox. It is stored, so this shape may only grow.

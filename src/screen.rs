@@ -2,6 +2,7 @@
 //! reaches either without passing [`text::visible`].
 
 pub mod footer;
+mod iterations;
 mod live;
 mod markdown;
 pub mod outlet;

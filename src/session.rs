@@ -25,7 +25,7 @@ use workspace::{Filled, Project, Storage};
 pub use self::blueprint::Blueprint;
 pub use self::choices::Choices;
 pub use self::errand::Errand;
-pub use self::lookup::{Lookup, current_project};
+pub use self::lookup::{Lookup, current_project, enter};
 pub use self::running::{Running, open_gate};
 pub use self::setting::Setting;
 pub use self::steps::Steps;
@@ -49,6 +49,8 @@ pub struct Session<'a> {
     is_resumed: bool,
     /// The ignored files that its last sandbox made, until the model has been told that they are gone.
     pub lost: Cell<Vec<String>>,
+    /// It writes nothing to the log.
+    is_understudy: bool,
     /// The kernel frees it when the process dies, so it cannot go stale.
     _lock: Option<File>,
 }
@@ -97,6 +99,13 @@ impl<'a> Session<'a> {
         Ok(Self::of(home, store, Lookup { home, store }.named(id)?, Live::new(false, true), None))
     }
 
+    /// For a second sandbox, whose requests count as this session's and whose files are in `storage`.
+    pub fn understudy(&self, storage: Storage) -> Self {
+        let mut second = Self::of(self.home, self.store, self.summary.clone(), Live::new(false, true), None);
+        (second.storage, second.is_understudy) = (storage, true);
+        second
+    }
+
     fn of(
         home: &'a Home,
         store: &'a Store,
@@ -113,6 +122,7 @@ impl<'a> Session<'a> {
             screen: screen.into(),
             is_resumed: false,
             lost: Cell::default(),
+            is_understudy: false,
             _lock: lock,
         }
     }
@@ -151,6 +161,9 @@ impl<'a> Session<'a> {
 
     /// Writes the event to the log, and only then shows it. Returns its number.
     pub fn log(&self, event: Event) -> Result<i64> {
+        if self.is_understudy {
+            return Ok(0);
+        }
         let record = self.store.append(&self.summary, event)?;
         self.screen().show(&record);
         Ok(record.sequence)

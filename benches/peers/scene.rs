@@ -49,10 +49,10 @@ impl Scene {
         }
         self.write(&format!("{name}/.gitignore"), "node_modules/\n")?;
         let folder = self.path(name);
-        time(
-            self.command("sh", &folder)
-                .args(["-c", "git init -q && git add . && git -c gc.auto=0 commit -qm first && git gc -q && sync"]),
-        )?;
+        time(self.command("sh", &folder).args([
+            "-c",
+            "git init -q && git add . && git -c gc.auto=0 commit -qm first && git gc -q && sync",
+        ]))?;
         Ok(folder)
     }
 

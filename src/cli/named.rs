@@ -17,6 +17,9 @@ pub struct Up {
     /// Take that back
     #[arg(long, value_name = "PORT")]
     pub unpublish: Vec<Port>,
+    /// Set this vendor's agent up for every program in it
+    #[arg(long = "with", value_name = "AGENT", value_delimiter = ',')]
+    pub vendors: Vec<String>,
     /// Forget the flags that it was given before
     #[arg(long)]
     pub reset: bool,

@@ -1,5 +1,7 @@
 //! `steading exec`, `ssh` and `attach`
 
+mod vendors;
+
 use std::ffi::OsString;
 use std::io::{self, IsTerminal};
 
@@ -16,6 +18,7 @@ use crate::ending::{Ending, status};
 use crate::home::Home;
 use crate::named::calls::{Visit, Visiting};
 use crate::named::{Named, ssh};
+use crate::network::Wiring;
 use crate::person::Person;
 use crate::provisions::Provisions;
 use crate::screen::{DIM, Live, PLAIN, Page};
@@ -26,20 +29,18 @@ use crate::terminal;
 /// They describe this terminal, which is not the one that the sandbox was started from.
 const TERMINAL_VARIABLES: [&str; 2] = ["TERM", "COLORTERM"];
 
-pub async fn run(home: &Home, flags: Exec, json: bool) -> Result<u8> {
-    if let Some(name) = &flags.sandbox.within {
-        let (named, visiting, command) = enter(home, name, &flags.sandbox, flags.command).await?;
-        return match flags.detach {
-            true => detach(&named, &visiting, command, json).await,
-            false => attend_inside(&named, visiting, Program::New(command), json).await,
-        };
+pub async fn run(home: &Home, mut flags: Exec, json: bool) -> Result<u8> {
+    if let Some(name) = flags.sandbox.within.clone() {
+        return Box::pin(run_within(home, &name, flags, json)).await;
     }
     let config = home.config()?;
     let mut blueprint = Blueprint::new(home, &config, &flags.sandbox, false)?;
+    blueprint.wiring.cap(flags.vendors.max_cost);
+    let arguments: Vec<_> = flags.command.iter().map(|word| word.to_string_lossy().into_owned()).collect();
+    let hired = vendors::hire(home, &mut flags.command, &flags.vendors, &blueprint.wiring.variables())?;
     let equipment = blueprint.equip(Provisions { home, config: &config }).await?;
     let mut signals = Signals::catch(&[STOPPING, ALSO_PASSED].concat())?;
     let store = home.store()?;
-    let arguments: Vec<_> = flags.command.iter().map(|word| word.to_string_lossy().into_owned()).collect();
     let session =
         Session::create(home, &store, &blueprint.project, &arguments.join(" "), Live::new(json, true))?;
     let started =
@@ -53,13 +54,18 @@ pub async fn run(home: &Home, flags: Exec, json: bool) -> Result<u8> {
             ready = running.ready() => ready?,
         }
         running.session.record(Event::Command { arguments })?;
+        let mut command = sandbox::command_of(flags.command);
+        let _lodging =
+            vendors::lodge(&hired, &mut command, &running.sandbox, &running.gate, || running.setting())
+                .await?;
         let (sharing, sandbox) = (running.asker.get_mut().sharing.clone(), &running.sandbox);
         let ending = tokio::select! {
             biased;
             failed = running.attend_questions(&Person::Watching) => failed.map(|never| match never {}),
-            ending = attend(sandbox, Program::New(Command { arguments: flags.command, ..Command::default() }), &mut signals, &sharing, json) => ending,
+            ending = attend(sandbox, Program::New(command), &mut signals, &sharing, json) => ending,
         };
         sharing.raw.take();
+        vendors::warn_of_cap(&running.gate, &running.session)?;
         match ending {
             Err(error) if error.is::<io::Error>() => Err(running.lost_guest(error).await),
             ending => ending,
@@ -67,6 +73,32 @@ pub async fn run(home: &Home, flags: Exec, json: bool) -> Result<u8> {
     };
     let ending = work.await.unwrap_or_else(|error| Ending::Failed(error, status::EXEC_FAILED));
     running.finish(ending, &mut signals, status::EXEC_FAILED).await
+}
+
+async fn run_within(home: &Home, name: &str, flags: Exec, json: bool) -> Result<u8> {
+    let (named, visiting, mut command) = enter(home, name, &flags.sandbox, flags.command).await?;
+    if flags.detach {
+        vendors::check_detached(&named, &command)?;
+        return detach(&named, &visiting, command, json).await;
+    }
+    let variables: Vec<_> =
+        visiting.setting.secrets.iter().map(|(_, variable, _)| variable.clone()).collect();
+    let hired = vendors::hire(home, &mut command.arguments, &flags.vendors, &variables)?;
+    if hired.is_empty() {
+        return attend_inside(&named, visiting, Program::New(command), json).await;
+    }
+    let (store, mut wiring) = (home.store()?, Wiring::for_model(home, &home.config()?)?);
+    wiring.cap(flags.vendors.max_cost);
+    // The sandbox's session lasts for months, and the cap is this command's.
+    wiring.budget = Some(format!("{} {}", named.id, command.id.0));
+    let session = Session::beside(home, &store, &named.id)?;
+    let (gate, _) = wiring.open(home, &session.summary)?;
+    let _lodging =
+        vendors::lodge(&hired, &mut command, &visiting.sandbox, &gate, || Ok(visiting.setting.clone()))
+            .await?;
+    let status = attend_inside(&named, visiting, Program::New(command), json).await;
+    gate.finish_refreshing().await;
+    vendors::warn_of_cap(&gate, &session).and(status)
 }
 
 pub async fn ssh(home: &Home, Ssh { name, command, proxy }: Ssh, json: bool) -> Result<u8> {
@@ -115,7 +147,7 @@ async fn enter<'a>(
         .collect();
     let directory =
         std::env::current_dir().ok().filter(|here| here.starts_with(&visiting.setting.root)).map(Into::into);
-    Ok((named, visiting, Command { id: sandbox::new_id(), arguments, terminal: None, variables, directory }))
+    Ok((named, visiting, Command { variables, directory, ..sandbox::command_of(arguments) }))
 }
 
 async fn detach(named: &Named<'_>, visiting: &Visiting, mut command: Command, json: bool) -> Result<u8> {

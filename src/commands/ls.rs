@@ -61,6 +61,7 @@ fn row(home: &Home, session: &Session) -> [String; 7] {
         Work::Unapplied => "unapplied",
         Work::Applied => "applied",
         Work::Discarded => "discarded",
+        Work::SetAside => "set aside",
         Work::Lasting => "in sandbox",
     };
     let project = Path::new(&session.project).file_name().unwrap_or_default().to_string_lossy();

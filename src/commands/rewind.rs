@@ -47,7 +47,7 @@ pub async fn fork(home: &Home, flags: Fork, json: bool) -> Result<String> {
     store.copy_events(&source.summary, &fork.summary)?;
     fork.log(Event::Forked { from: id.clone() })?;
     // What was applied is in the project, where the fork finds it too.
-    if matches!(source.summary.work, Work::Unapplied | Work::Unchanged) {
+    if matches!(source.summary.work, Work::Unapplied | Work::Unchanged | Work::SetAside) {
         source.storage.share_changes(&fork.storage)?;
     }
     fork.keep_earlier()?;

@@ -14,13 +14,24 @@ use crate::session::Lookup;
 const TASK_BYTES: usize = 1 << 20;
 
 pub async fn run(home: &Home, flags: Run, json: bool) -> Result<u8> {
-    let mut engagement = Engagement::new(home, flags.agent, flags.sandbox, None, json)?;
+    let mut engagement = Engagement::new(home, flags.agent, flags.sandbox, json)?;
     engagement.carry_out(Some(task_text(flags.task).map_err(bad_usage)?)).await
 }
 
 pub async fn resume(home: &Home, flags: Resume, json: bool) -> Result<u8> {
     let (store, message) = (home.store()?, flags.message.map(task_text).transpose().map_err(bad_usage)?);
     let session = Lookup { home, store: &store }.conversation(flags.session.as_deref())?;
+    if crate::loops::Order::of(&store, &session)?.is_some() {
+        return Box::pin(crate::loops::resume(
+            home,
+            &store,
+            &session,
+            message,
+            (flags.agent, flags.sandbox),
+            json,
+        ))
+        .await;
+    }
     let mut engagement = engagement::recall(home, &store, &session, flags.agent, flags.sandbox, json)?;
     let transcript = &engagement.mind.transcript;
     // It may have been killed before its task was recorded.
@@ -37,7 +48,7 @@ pub async fn resume(home: &Home, flags: Resume, json: bool) -> Result<u8> {
     engagement.carry_out(message).await
 }
 
-fn task_text(argument: String) -> Result<String> {
+pub fn task_text(argument: String) -> Result<String> {
     let mut text = argument;
     if text == "-" {
         let mut bytes = Vec::new();

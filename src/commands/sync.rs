@@ -23,6 +23,7 @@ pub async fn run(home: &Home, flags: Sync, json: bool) -> Result<u8> {
     let (visiting, _brief) = named.look_in().await?;
     let Synced { changes, combined, conflicts, withheld, mut notes } =
         named.storage().sync(&visiting.sandbox, &include).await?;
+    workspace::save(&named.sync_mark(), &jiff::Timestamp::now())?;
     let mut failures = Vec::new();
     for part in named.parts()?.iter().filter(|_| is_up) {
         let Some(folder) = part.name().map(|name| record.root.join(name)) else { continue };

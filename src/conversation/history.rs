@@ -7,6 +7,7 @@ use store::{Event, Session, Store};
 const KINDS: &[&str] = &[
     "compacted",
     "uncompacted",
+    "iteration",
     "message",
     "nudge",
     "reply",
@@ -25,6 +26,7 @@ pub fn transcript(store: &Store, session: &Session) -> Result<(Transcript, Optio
             Event::Compacted { transcript, .. } => {
                 start = Some((transcript, sequence)).filter(|_| !undone.contains(&sequence))
             }
+            Event::Iteration { is_fresh: true, .. } => return false,
             event => events.push(event),
         }
         start.is_none()

@@ -1,7 +1,5 @@
 //! Talking to a sandbox's supervisor. Each connection to its socket carries one call.
 
-use std::fs::File;
-use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
@@ -61,11 +59,6 @@ pub struct Visiting {
     pub notices: mpsc::Receiver<Notice>,
 }
 
-/// The socket's path may be too long for one, so it is reached through its folder's descriptor.
-pub(super) fn socket_in(folder: &File) -> String {
-    format!("/proc/self/fd/{}/socket", folder.as_raw_fd())
-}
-
 impl Named<'_> {
     pub async fn visit(&self, visit: Visit) -> Result<Visiting> {
         let is_attended = visit.is_attended;
@@ -89,17 +82,12 @@ impl Named<'_> {
         Ok(self.call(Call::Status).await?.0)
     }
 
-    /// `None` if no supervisor listens.
-    pub(super) async fn connect(&self) -> Option<UnixStream> {
-        UnixStream::connect(socket_in(&File::open(self.folder()).ok()?)).await.ok()
-    }
-
     pub(super) async fn call<T: DeserializeOwned>(&self, call: Call) -> Result<(T, UnixStream)> {
         let name = &self.name;
         let not_up = || {
             problem(format!("the sandbox {name} is not running"), format!("`steading up {name}` starts it"))
         };
-        let mut socket = self.connect().await.ok_or_else(not_up)?;
+        let mut socket = crate::background::connect(&self.folder()).await.ok_or_else(not_up)?;
         let asking = async {
             frame::send(&mut socket, &VERSION).await?;
             frame::send(&mut socket, &call).await?;

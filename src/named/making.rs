@@ -22,6 +22,7 @@ use crate::screen::{CYAN, Page};
 use crate::session::{Choices, Session, Steps, current_project};
 use crate::signals::{STOPPING, Signals};
 use crate::terminal;
+use crate::vendor::Vendor;
 
 #[derive(Debug, Clone, Copy, PartialEq, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -76,7 +77,7 @@ pub async fn up<'a>(home: &'a Home, store: &'a Store, flags: Up) -> Result<(Name
 async fn settle(
     provisions: Provisions<'_>,
     store: &Store,
-    Up { name, sandbox, publish, unpublish, reset }: Up,
+    Up { name, sandbox, publish, unpublish, vendors, reset }: Up,
     earlier: Option<Record>,
 ) -> Result<(Record, Choices, Option<sandbox::Image>)> {
     let Provisions { home, config } = provisions;
@@ -131,6 +132,9 @@ async fn settle(
     let mut grants = flags.grants.clone();
     grants.add(own.lasting_grants());
     Wiring::new(home, config, &project.root, &own, &grants, true).map_err(bad_usage)?;
+    let known = earlier.iter().filter(|_| !reset).flat_map(|record| &record.launch.vendors);
+    let hire = |name: &String| Ok(Vendor::open(home, name)?.hire(home, config, None)?.vendor.name);
+    let vendors = known.chain(&vendors).map(hire).collect::<Result<_>>()?;
     choices.needs_image |= !choices.packages.is_empty();
     let image = choices.equip(provisions).await?.image;
     let label = choices.image.clone().unwrap_or(images::DEFAULT_IMAGE.into());
@@ -140,6 +144,7 @@ async fn settle(
         resources: choices.resources,
         mounts: choices.mounts.clone(),
         grants,
+        vendors,
     };
     let (mut own_ports, clones, set_up) =
         earlier.map(|record| (record.own_ports, record.clones, record.set_up)).unwrap_or_default();

@@ -1,5 +1,6 @@
 //! What a named sandbox is, as `up` last settled it.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -41,6 +42,9 @@ pub struct Launch {
     pub resources: Resources,
     pub mounts: Vec<Mount>,
     pub grants: Grants,
+    /// The agents that every program in it can start.
+    #[serde(default)]
+    pub vendors: BTreeSet<String>,
 }
 
 impl Record {

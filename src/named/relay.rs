@@ -127,7 +127,10 @@ impl Supervisor {
         started: Rc<Started>,
         command: Option<Vec<String>>,
     ) -> Result<()> {
-        let request: Open = frame::receive(&mut visitor).await?;
+        let mut request: Open = frame::receive(&mut visitor).await?;
+        if let Open::Exec(command) | Open::Detach(command) = &mut request {
+            self.furnish(command).await?;
+        }
         let program = if let Open::Exec(command) = &request { Some(command.id) } else { None };
         started.programs.borrow_mut().extend(program);
         started.has_job.update(|has_job| has_job || matches!(request, Open::Detach(_)));

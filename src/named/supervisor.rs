@@ -9,20 +9,18 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use broker::policy::{Mode, Rule};
 use broker::{Gate, Notice};
-use diagnostic::Report;
 use sandbox::{NoOverlays, Sandbox, Spec};
 use store::Event;
 use tokio::io::AsyncReadExt;
-use tokio::net::UnixListener;
 use tokio::sync::{broadcast, mpsc, oneshot};
 use tokio::task::{JoinHandle, LocalSet, spawn_local};
 use wire::Open;
 use wire::process::{Census, Id};
 use workspace::remove_tree;
 
-use super::calls::socket_in;
 use super::record::Record;
 use super::{Named, Port, snapshots};
+use crate::background;
 use crate::cli::{Grants, Supervise};
 use crate::config::Config;
 use crate::ending::{Ending, status, unmarked};
@@ -32,6 +30,7 @@ use crate::project_file::ProjectFile;
 use crate::provisions::Provisions;
 use crate::session::{Session, Setting, open_gate};
 use crate::signals::{STOPPING, Signals};
+use crate::vendor::{Hired, Lodging, Vendor};
 
 /// How long programs have to end by themselves, and how often that is checked.
 const GRACE: Duration = Duration::from_secs(5);
@@ -46,6 +45,9 @@ pub(super) struct Supervisor {
     pub(super) record: Record,
     pub(super) gate: Gate,
     pub(super) is_brief: bool,
+    hired: Vec<Hired>,
+    /// Those of `hired` that have been found in the sandbox, with what they need.
+    lodgers: tokio::sync::Mutex<(BTreeSet<String>, Lodging)>,
     /// It has as many receivers as there are people to ask.
     pub(super) notices: broadcast::Sender<Notice>,
     /// The rules of the visits under way, once for each.
@@ -66,13 +68,11 @@ pub(super) enum Chore {
     Capture(PathBuf),
 }
 
-/// Says on its output whether it has started, and then closes that.
 pub async fn run(home: Home, Supervise { id, brief }: Supervise) -> Result<u8> {
     let (home, tasks) = (&*Box::leak(Box::new(home)), LocalSet::new());
     let (mut signals, named) = (Signals::catch(STOPPING)?, Named { home, name: String::new(), id });
     let started = tasks.run_until(start(&named, brief)).await.map_err(unmarked);
-    crate::screen::write_result(&serde_json::to_vec(&started.as_ref().map(drop).map_err(Report::of))?)?;
-    rustix::stdio::dup2_stdout(fs_err::File::open("/dev/null")?.file())?;
+    background::announce(started.as_ref().map(drop))?;
     let Ok((supervisor, mut sandbox, mut chores)) = started else { return Ok(status::FAILED) };
 
     let idle =
@@ -97,7 +97,7 @@ pub async fn run(home: Home, Supervise { id, brief }: Supervise) -> Result<u8> {
         }
     };
     let served: Result<()> = tasks.run_until(serving).await;
-    let _ = std::fs::remove_file(named.folder().join("socket"));
+    background::stop_listening(&named.folder());
     let ending = match served {
         Ok(()) => {
             tasks.run_until(wind_down(&sandbox)).await;
@@ -129,6 +129,8 @@ async fn start(named: &Named<'static>, is_brief: bool) -> Result<(Rc<Supervisor>
     let mut session = Session::claim(home, Box::leak(Box::new(home.store()?)), &named.id)?;
     let config = if is_brief { Config::default() } else { home.config()? };
     let wiring = wiring(home, &config, &record, is_brief)?;
+    let hire = |name: &String| Vendor::open(home, name)?.hire(home, &config, None);
+    let hired = record.launch.vendors.iter().filter(|_| !is_brief).map(hire).collect::<Result<_>>()?;
     let mut spec =
         named.spec(Provisions { home, config: &home.config().unwrap_or_default() }, &record).await?;
     let (proxy, gate, mut notices) = open_gate(&session, wiring, &mut spec)?;
@@ -143,9 +145,7 @@ async fn start(named: &Named<'static>, is_brief: bool) -> Result<(Rc<Supervisor>
     let mut sandbox = launched?.connect(&spec).await?;
     proxy.attend(sandbox.connections.take());
 
-    let (folder, (chores, wanted)) = (fs_err::File::open(named.folder())?.into_file(), mpsc::channel(1));
-    let _ = std::fs::remove_file(socket_in(&folder));
-    let listener = UnixListener::bind(socket_in(&folder)).context("could not listen for commands")?;
+    let (listener, (chores, wanted)) = (background::listen(&named.folder())?, mpsc::channel(1));
     if !is_brief {
         if session.store.latest(&session.summary, &["up"])?.is_some() {
             session.settle().await?;
@@ -153,7 +153,7 @@ async fn start(named: &Named<'static>, is_brief: bool) -> Result<(Rc<Supervisor>
         session.log(Event::Up { sandbox: spec.backend.name().into() })?;
         sandbox.warnings.iter().try_for_each(|warning| session.warn(warning.clone()))?;
     }
-    let (lent, ports, followed, parked, users, was_used) = Default::default();
+    let (lodgers, lent, ports, followed, parked, users, was_used) = Default::default();
     let supervisor = Rc::new(Supervisor {
         session,
         sandbox: Sandbox::elsewhere(sandbox.link.clone()),
@@ -161,6 +161,8 @@ async fn start(named: &Named<'static>, is_brief: bool) -> Result<(Rc<Supervisor>
         record,
         gate,
         is_brief,
+        hired,
+        lodgers,
         notices: broadcast::Sender::new(QUEUED_NOTICES),
         lent,
         ports,
@@ -241,6 +243,21 @@ impl Named<'_> {
 impl Supervisor {
     pub(super) fn setting(&self) -> Result<Setting> {
         Setting::of(&self.spec, &self.gate, self.record.root.clone())
+    }
+
+    /// An agent may be installed at any time, so one that is missing is looked for again.
+    pub(super) async fn furnish(&self, command: &mut wire::process::Command) -> Result<()> {
+        let (found, lodging) = &mut *self.lodgers.lock().await;
+        for hired in &self.hired {
+            let name = &hired.vendor.name;
+            if !found.contains(name)
+                && lodging.take_in(hired, &self.sandbox, &self.gate, &self.setting()?).await.is_ok()
+            {
+                found.insert(name.clone());
+            }
+        }
+        lodging.furnish(command);
+        Ok(())
     }
 
     /// It is awake, and stays so, for as long as the result lives.

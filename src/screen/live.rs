@@ -8,7 +8,7 @@ use store::{Event, Outcome, Record};
 use super::panel::Panel;
 use super::text::fitted;
 use super::transcript::Transcript;
-use super::{DIM, PLAIN, Page, columns, footer, is_capable};
+use super::{DIM, PLAIN, Page, columns, footer, is_capable, iterations};
 
 /// For a pipe or a file, which has no width of its own.
 const PIPE_COLUMNS: usize = 400;
@@ -19,12 +19,22 @@ pub struct Live {
     is_animated: bool,
     /// `exec` keeps to warnings, since the output is the command's.
     is_quiet: bool,
+    /// Its number in a race, whose attempts share the screen.
+    attempt: Option<usize>,
     transcript: Transcript,
     line: Line,
     /// How much of the model's window is in use, in percent.
     context: u64,
     /// The text of the latest reply, where that was shown as it streamed.
     streamed: String,
+}
+
+#[derive(serde::Serialize)]
+struct Numbered<'a> {
+    #[serde(flatten)]
+    record: &'a Record,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    attempt: Option<usize>,
 }
 
 /// What the cursor's line holds.
@@ -46,6 +56,7 @@ impl Live {
             json,
             is_animated,
             is_quiet,
+            attempt: None,
             transcript: Transcript::excerpted(PIPE_COLUMNS),
             line: Line::Nothing,
             context: 0,
@@ -53,8 +64,13 @@ impl Live {
         }
     }
 
-    pub fn is_json(&self) -> bool {
-        self.json
+    pub fn among_others(json: bool, attempt: usize) -> Self {
+        Self { attempt: Some(attempt), ..Self::new(json, true) }
+    }
+
+    /// A program takes none, and a race gives its own.
+    pub fn gives_advice(&self) -> bool {
+        !self.json && self.attempt.is_none()
     }
 
     pub fn set_context(&mut self, percent: u64) {
@@ -70,13 +86,16 @@ impl Live {
             self.streamed = reply.text();
         }
         if self.json {
-            let _ = Page::result().json(record).and_then(Page::show);
+            let _ = Page::result().json(&Numbered { record, attempt: self.attempt }).and_then(Page::show);
             // These are for the person, wherever the events go.
             if !matches!(event, Event::Notice { warning: true, .. } | Event::Question { .. }) {
                 return;
             }
         }
         let mut page = self.fresh_line();
+        if let Some(number) = self.attempt {
+            return drop(iterations::render_in_race(number, event, &mut page).show());
+        }
         if self.is_shown(event) {
             self.transcript.render(event, &mut page);
         }
@@ -126,7 +145,7 @@ impl Live {
 
     /// The run's result, unless it has just been shown on the same screen.
     pub fn result(&mut self, text: &str) {
-        let was_shown = self.json
+        let was_shown = !self.gives_advice()
             || self.is_animated
                 && io::stdout().is_terminal()
                 && text.trim_end().ends_with(self.streamed.trim())

@@ -95,6 +95,24 @@ pub fn age(started: jiff::Timestamp) -> String {
     format!("{}{unit}", seconds / size)
 }
 
+/// With the day, unless that is today.
+pub fn clock(time: jiff::Timestamp) -> String {
+    let local = time.to_zoned_datetime(jiff::tz::TimeZone::system());
+    local
+        .strftime(if local.date() == jiff::ZonedDateTime::now().date() {
+            "%H:%M:%S"
+        } else {
+            "%a %d %b %H:%M"
+        })
+        .to_string()
+}
+
+/// As a block of Markdown that nothing in it can end.
+pub fn fenced(text: &str) -> String {
+    let fence = "`".repeat(text.split(|c| c != '`').map(str::len).max().unwrap_or(0).max(2) + 1);
+    format!("{fence}\n{}\n{fence}", text.trim_end())
+}
+
 pub fn megabytes(bytes: u64) -> String {
     format!("{} MB", bytes.div_ceil(1_000_000))
 }

@@ -5,7 +5,7 @@ use store::Event;
 use wire::conversation::{Call, Content, ToolResult};
 
 use super::text::{counted, dollars, fitted, uncoloured};
-use super::{BOLD, CYAN, DIM, GREEN, PLAIN, Page, RED, YELLOW, footer, patch};
+use super::{BOLD, CYAN, DIM, GREEN, PLAIN, Page, RED, YELLOW, footer, iterations, patch};
 
 const EXCERPT_LINES: usize = 8;
 const CHANGE_LINES: usize = 20;
@@ -74,6 +74,23 @@ impl Transcript {
                 page.line(DIM, &format!("resumed · {sandbox} · {model}"))
             }
             Event::Up { sandbox } => page.line(DIM, &format!("up · {sandbox}")),
+            Event::Loop { .. } | Event::Iteration { .. } | Event::Waiting { .. } | Event::SetAside => {
+                iterations::render(event, page)
+            }
+            Event::IterationEnded(ended) => {
+                let reply = self.excerpt(ended.reply.as_deref().unwrap_or_default(), EXCERPT_LINES);
+                iterations::render(event, reply.iter().fold(page, |page, line| page.line(PLAIN, line)))
+            }
+            Event::Check { passed, output } => {
+                let output =
+                    self.excerpt(if *passed && self.columns.is_some() { "" } else { output }, EXCERPT_LINES);
+                output
+                    .iter()
+                    .fold(iterations::render(event, page), |page, line| page.put(DIM, "  │ ").line(DIM, line))
+            }
+            Event::Printed { job: 0, text } => {
+                uncoloured(text).lines().fold(page, |page, line| page.put(DIM, "│ ").line(PLAIN, line))
+            }
             Event::Printed { job, text } => uncoloured(text)
                 .lines()
                 .fold(page, |page, line| page.put(DIM, &format!("{job} │ ")).line(PLAIN, line)),

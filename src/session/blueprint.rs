@@ -1,5 +1,6 @@
 //! A sandbox before anything of it exists.
 
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -35,7 +36,18 @@ pub struct Blueprint {
 impl Blueprint {
     /// `searches` for the built-in agent, which alone has the tool.
     pub fn new(home: &Home, config: &Config, flags: &SandboxFlags, searches: bool) -> Result<Self> {
-        let project = current_project(home)?;
+        Self::of(home, config, current_project(home)?, flags, searches, &[])
+    }
+
+    /// `foreign` are folders in the project that stay out.
+    pub fn of(
+        home: &Home,
+        config: &Config,
+        project: Project,
+        flags: &SandboxFlags,
+        searches: bool,
+        foreign: &[PathBuf],
+    ) -> Result<Self> {
         let root = &project.root;
         // Most projects have no file, and then the log is not needed before the scan has started.
         let early = ProjectFile::path(root).symlink_metadata().is_ok().then(|| home.store()).transpose()?;
@@ -51,10 +63,9 @@ impl Blueprint {
         };
         let choices = Choices::new(home, config, &project, flags, &own)?;
         let applies_at_end = flags.in_place && choices.backend.is_machine();
-        let planning = Planning::start(
-            &project,
-            Options { in_place: flags.in_place && !applies_at_end, ..choices.options(home) },
-        );
+        let mut options = Options { in_place: flags.in_place && !applies_at_end, ..choices.options(home) };
+        options.foreign.extend_from_slice(foreign);
+        let planning = Planning::start(&project, options);
         let wiring = Wiring::new(home, config, root, &own, &flags.grants, searches).map_err(bad_usage)?;
         Ok(Self { project, planning, choices, pointers: own.pointers(&[]), applies_at_end, wiring, distrust })
     }
@@ -66,9 +77,13 @@ impl Blueprint {
             "the host back end cannot keep the workspace read-only, as `approval = \"review\"` needs"
         );
         self.planning.options.is_read_only = true;
-        self.choices.mounts.iter_mut().for_each(|mount| mount.access = Access::ReadOnly);
+        self.close_mounts();
         self.wiring.forbid_writes();
         Ok(())
+    }
+
+    pub fn close_mounts(&mut self) {
+        self.choices.mounts.iter_mut().for_each(|mount| mount.access = Access::ReadOnly);
     }
 
     pub async fn equip(&mut self, provisions: Provisions<'_>) -> Result<Equipment> {

@@ -20,6 +20,11 @@ pub fn current_project(home: &Home) -> Result<Project> {
     Project::around(directory, &home.of_user()).map_err(bad_usage)
 }
 
+pub fn enter(folder: &str) -> Result<()> {
+    std::env::set_current_dir(folder)
+        .with_context(|| format!("could not enter the session's folder, {folder}"))
+}
+
 impl Lookup<'_> {
     /// `name` is an id, or the start of only one.
     pub fn named(&self, name: &str) -> Result<Session> {

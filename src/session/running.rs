@@ -161,6 +161,20 @@ impl<'a> Running<'a> {
         self.session.tell_of(&filled)
     }
 
+    /// For a sandbox of its own that is ready.
+    pub fn manifest(&self) -> Result<&Manifest> {
+        self.manifest.get().context("the workspace was never filled")
+    }
+
+    /// Stops a sandbox whose files nobody wants.
+    pub async fn discard(mut self) {
+        self.sandbox.kill().await;
+        if let Some(filling) = self.filling.get_mut().take() {
+            let _ = filling.await;
+        }
+        self.gate.finish_refreshing().await;
+    }
+
     /// Puts the gate's questions to the person, for as long as it is polled.
     pub async fn attend_questions(&self, person: &Person) -> Result<Infallible> {
         self.asker.lock().await.attend(&self.session, person).await
@@ -181,6 +195,14 @@ impl<'a> Running<'a> {
         self.session.storage.take_checkpoint(manifest, &self.sandbox, Some(&self.setting()?.output)).await?;
         self.session.storage.forget_unused()?;
         self.session.store.sync()
+    }
+
+    pub async fn keep_saving(&self, period: Duration) -> Infallible {
+        loop {
+            tokio::time::sleep(period).await;
+            // Files may change under it. The next one, or the session's last, makes up for that.
+            let _ = self.save_point().await;
+        }
     }
 
     /// Adds what the guest said to an error that came from its death.
@@ -236,7 +258,7 @@ impl<'a> Running<'a> {
         gate.finish_refreshing().await;
         let recorded = asker.into_inner().finish(&session).and_then(|()| session.record(ending.event()));
         if session.summary.work == store::Work::Unapplied
-            && !session.screen().is_json()
+            && session.screen().gives_advice()
             && !matches!(ending, Ending::Paused)
         {
             let advice = "Review them with `steading diff`, and keep them with `steading apply`.";

@@ -1,13 +1,12 @@
 //! Reading a SKILL.md as people write it.
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use yaml_rust2::scanner::{Scanner, TokenType};
-use yaml_rust2::{Yaml, YamlLoader};
+use anyhow::{Context, Result, anyhow, ensure};
+use yaml_rust2::Yaml;
 
 use super::{Place, Skill};
 use crate::cli::Grants;
+use crate::yaml::{field, load};
 
-const COLLECTIONS: usize = 100;
 const NAME_CHARACTERS: usize = 64;
 const DESCRIPTION_CHARACTERS: usize = 1024;
 
@@ -21,7 +20,8 @@ pub(super) fn parse(text: &str, folder: &str, place: Place) -> Result<Skill> {
     );
     let head: Vec<_> = lines.by_ref().take_while(|line| line.trim_end() != "---").collect();
     let fields = load(&head.join("\n"))
-        .or_else(|_| load(&head.iter().map(|line| quoted(line)).collect::<Vec<_>>().join("\n")))?;
+        .or_else(|_| load(&head.iter().map(|line| quoted(line)).collect::<Vec<_>>().join("\n")))
+        .context("its front matter cannot be read")?;
 
     let name = field(&fields, "name").as_str().unwrap_or(folder).trim().to_lowercase().replace(' ', "-");
     let is_name = (1..=NAME_CHARACTERS).contains(&name.chars().count())
@@ -48,29 +48,6 @@ pub(super) fn parse(text: &str, folder: &str, place: Place) -> Result<Skill> {
     let (description, body) =
         (description.chars().take(DESCRIPTION_CHARACTERS).collect(), lines.collect::<Vec<_>>().join("\n"));
     Ok(Skill { name, description, body: body.trim().to_owned(), needs, place })
-}
-
-/// Aliases can make a few lines into gigabytes, and deep nesting can use up the stack.
-fn load(text: &str) -> Result<Yaml> {
-    use TokenType::{Alias, BlockMappingStart, BlockSequenceStart, FlowMappingStart, FlowSequenceStart};
-    let mut collections = 0;
-    for token in Scanner::new(text.chars()) {
-        match token.1 {
-            Alias(_) => bail!("its front matter uses YAML aliases"),
-            BlockMappingStart | BlockSequenceStart | FlowMappingStart | FlowSequenceStart => collections += 1,
-            _ => {}
-        }
-        ensure!(collections <= COLLECTIONS, "its front matter has more than {COLLECTIONS} lists and tables");
-    }
-    let documents = YamlLoader::load_from_str(text).context("its front matter is not YAML")?;
-    Ok(documents.into_iter().next().unwrap_or(Yaml::Null))
-}
-
-fn field<'a>(fields: &'a Yaml, name: &str) -> &'a Yaml {
-    let found = fields.as_hash().and_then(|fields| {
-        fields.iter().find(|(key, _)| key.as_str().is_some_and(|key| key.eq_ignore_ascii_case(name)))
-    });
-    found.map_or(&Yaml::BadValue, |(_, value)| value)
 }
 
 /// The format allows only text there, but people write lists too.

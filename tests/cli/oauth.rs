@@ -70,7 +70,7 @@ fn a_spent_token_is_a_denial_that_says_what_to_do() {
     web.set("API_TOKEN", "refresh-token-7");
     assert_holds(
         &web.inside("get API/a").stdout,
-        &["could not refresh the secret api", "invalid_grant", "log in again"],
+        &["could not refresh the login of api", "invalid_grant", "log in again"],
     );
     assert_eq!(seen(&web), ["refresh"]);
 }

@@ -158,7 +158,7 @@ impl Rig {
     pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = self.program(executable());
         command.arg(arguments[0]);
-        if matches!(arguments[0], "run" | "exec" | "chat" | "up") && !arguments.contains(&"--in") {
+        if matches!(arguments[0], "run" | "exec" | "chat" | "up" | "loop") && !arguments.contains(&"--in") {
             command.args(&self.flags);
         }
         command.args(&arguments[1..]);

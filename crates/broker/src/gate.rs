@@ -5,6 +5,7 @@ mod keyring;
 mod meter;
 mod oauth;
 mod questions;
+mod subscription;
 mod ticket;
 
 use std::path::PathBuf;
@@ -16,13 +17,14 @@ use diagnostic::Report;
 use secrecy::SecretString;
 use store::audit::{self, Decision, Kind};
 use store::{Scope, Session, Store};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 
 pub use self::denial::Denial;
 pub(crate) use self::keyring::Keyring;
 pub(crate) use self::meter::Estimate;
 pub use self::meter::{Cap, Caps, OverBudget};
 pub use self::oauth::oauth_folder;
+pub use self::subscription::Subscription;
 pub(crate) use self::ticket::{Purpose, Ticket};
 use crate::model::Tariffs;
 use crate::policy::place::{Access, Act};
@@ -52,6 +54,8 @@ pub struct GateSettings {
     /// The values of the granted secrets. One that only lends the user's ssh set-up has none.
     pub secrets: Vec<(String, Option<SecretString>)>,
     pub caps: Caps,
+    /// The sessions that name the same one share their cap.
+    pub budget: String,
     pub tariffs: Tariffs,
     /// `None` with nobody there to ask.
     pub person: Option<Discovery>,
@@ -67,6 +71,14 @@ pub enum Notice {
     Warning(String),
 }
 
+/// Why the latest request for a model's reply got none.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Setback {
+    /// The provider's usage limit, with the wait that it stated.
+    Limited(Option<std::time::Duration>),
+    OverBudget(String),
+}
+
 #[derive(Clone)]
 pub struct Gate(Arc<Shared>);
 
@@ -74,6 +86,8 @@ struct Shared {
     session: Session,
     agent: String,
     caps: Caps,
+    budget: String,
+    setback: watch::Sender<Option<Setback>>,
     keyring: Keyring,
     tariffs: Tariffs,
     person: Option<Discovery>,
@@ -124,6 +138,7 @@ impl Gate {
             reload,
             secrets,
             caps,
+            budget,
             tariffs,
             person,
             data,
@@ -149,6 +164,8 @@ impl Gate {
                 session,
                 agent,
                 caps,
+                budget,
+                setback: Default::default(),
                 keyring,
                 tariffs,
                 person,
@@ -196,12 +213,24 @@ impl Gate {
     }
 
     fn session_account(&self) -> String {
-        format!("session {}", self.0.session.id)
+        format!("session {}", self.0.budget)
+    }
+
+    pub fn spent(&self) -> Result<store::Spending> {
+        self.state().store.spent(&self.session_account())
+    }
+
+    pub fn setbacks(&self) -> watch::Receiver<Option<Setback>> {
+        self.0.setback.subscribe()
+    }
+
+    pub fn note_setback(&self, setback: Option<Setback>) {
+        self.0.setback.send_replace(setback);
     }
 
     /// What the session's caps leave.
     pub fn unspent(&self) -> Result<Cap> {
-        let (cap, spent) = (self.0.caps.session, self.state().store.spent(&self.session_account())?);
+        let (cap, spent) = (self.0.caps.session, self.spent()?);
         Ok(Cap {
             cost: (cap.cost - spent.cost).max(0.0),
             tokens: cap.tokens.saturating_sub(spent.tokens.unsigned_abs()),

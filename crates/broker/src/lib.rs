@@ -11,8 +11,10 @@ mod scrub;
 mod source;
 mod upstream;
 
-pub use crate::gate::{Cap, Caps, Denial, Gate, GateSettings, Notice, OverBudget, Reload, oauth_folder};
-pub use crate::proxy::{Furnishing, Proxy};
+pub use crate::gate::{
+    Cap, Caps, Denial, Gate, GateSettings, Notice, OverBudget, Reload, Setback, Subscription, oauth_folder,
+};
+pub use crate::proxy::{Furnishing, Proxy, serve_door};
 pub use crate::scrub::check_secret_length;
 pub use crate::source::{Source, Sources};
 pub use crate::upstream::{Upstream, UpstreamSettings};

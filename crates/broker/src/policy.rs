@@ -123,6 +123,11 @@ impl Policy {
         }
     }
 
+    /// Whatever the mode would allow does not count.
+    pub(crate) fn has_rule_for(&self, access: &Access) -> bool {
+        self.mode != Mode::None && self.allow.iter().any(|rule| rule.allows(access))
+    }
+
     /// The deny rules, which also bind model calls.
     pub(crate) fn forbids(&self, access: &Access) -> Option<Denial> {
         let rule = self.deny.iter().find(|rule| rule.denies(access))?;

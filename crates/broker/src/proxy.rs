@@ -3,6 +3,7 @@
 
 mod authority;
 mod body;
+mod door;
 mod exchange;
 mod furnishing;
 mod head;
@@ -23,7 +24,7 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, BufStream};
 use tokio::net::TcpListener;
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 use tokio_rustls::LazyConfigAcceptor;
 use wire::limits::{self, CHUNK_BYTES};
@@ -31,6 +32,7 @@ use wire::network::Dial;
 use wire::{frame, link};
 
 use self::authority::Authority;
+pub use self::door::serve_door;
 pub use self::furnishing::Furnishing;
 use crate::gate::{Purpose, Ticket};
 use crate::policy::Mode;
@@ -182,38 +184,15 @@ impl Proxy {
 
     /// `origin` is where the connection was opened to. Without one, each request names its own.
     fn serve_http(self, client: impl Io, origin: Option<Origin>) -> BoxFuture<'static, ()> {
-        let service = service_fn(move |request: Request<Incoming>| {
+        Box::pin(serve(client, self.requests.clone(), move |request, permit| {
             let (proxy, origin) = (self.clone(), origin.clone());
             async move {
-                let is_head = request.method() == Method::HEAD;
-                let answer = match (proxy.requests.clone().try_acquire_owned(), request.method()) {
-                    (Err(_), _) => Err(plain(
-                        StatusCode::SERVICE_UNAVAILABLE,
-                        format!("steading: more than {REQUESTS} requests at once"),
-                    )),
-                    (Ok(_), &Method::CONNECT) if origin.is_none() => proxy.connect(request).await,
-                    (Ok(permit), _) => exchange::forward(&proxy.gate, origin.as_ref(), request, permit).await,
-                };
-                // In HTTP/2 a body in answer to HEAD breaks the stream.
-                Ok::<_, Infallible>(
-                    answer
-                        .unwrap_or_else(|refusal| refusal)
-                        .map(|body| if is_head { whole_body("") } else { body }),
-                )
+                match request.method() {
+                    &Method::CONNECT if origin.is_none() => proxy.connect(request).await,
+                    _ => exchange::forward(&proxy.gate, origin.as_ref(), request, permit).await,
+                }
             }
-        });
-        Box::pin(async move {
-            let mut server = hyper_util::server::conn::auto::Builder::new(TokioExecutor::new());
-            server.http1().max_buf_size(BUFFER_BYTES).auto_date_header(false);
-            server
-                .http2()
-                .max_concurrent_streams(HTTP2_STREAMS)
-                .max_send_buf_size(CHUNK_BYTES)
-                .initial_stream_window_size(HTTP2_STREAM_WINDOW);
-            // An upload that waits for the person must not use up the window of the others.
-            server.http2().initial_connection_window_size(HTTP2_STREAM_WINDOW * HTTP2_STREAMS);
-            let _ = server.serve_connection_with_upgrades(TokioIo::new(client), service).await;
-        })
+        }))
     }
 
     /// Unless it is a tunnel, the answer is always yes: a client shows only a denial that comes inside.
@@ -238,6 +217,41 @@ impl Proxy {
         });
         Ok(Response::new(whole_body("")))
     }
+}
+
+/// An error of `answer` is an answer too: ours, in the server's place.
+async fn serve<F>(
+    client: impl Io,
+    requests: Arc<Semaphore>,
+    answer: impl Fn(Request<Incoming>, OwnedSemaphorePermit) -> F + Send + 'static,
+) where
+    F: Future<Output = Result<Response<Body>, Response<Body>>> + Send + 'static,
+{
+    let service = service_fn(move |request: Request<Incoming>| {
+        let is_head = request.method() == Method::HEAD;
+        let answering = requests.clone().try_acquire_owned().map(|permit| answer(request, permit));
+        async move {
+            let response = match answering {
+                Ok(answering) => answering.await.unwrap_or_else(|refusal| refusal),
+                Err(_) => plain(
+                    StatusCode::SERVICE_UNAVAILABLE,
+                    format!("steading: more than {REQUESTS} requests at once"),
+                ),
+            };
+            // In HTTP/2 a body in answer to HEAD breaks the stream.
+            Ok::<_, Infallible>(response.map(|body| if is_head { whole_body("") } else { body }))
+        }
+    });
+    let mut server = hyper_util::server::conn::auto::Builder::new(TokioExecutor::new());
+    server.http1().max_buf_size(BUFFER_BYTES).auto_date_header(false);
+    server
+        .http2()
+        .max_concurrent_streams(HTTP2_STREAMS)
+        .max_send_buf_size(CHUNK_BYTES)
+        .initial_stream_window_size(HTTP2_STREAM_WINDOW);
+    // An upload that waits for the person must not use up the window of the others.
+    server.http2().initial_connection_window_size(HTTP2_STREAM_WINDOW * HTTP2_STREAMS);
+    let _ = server.serve_connection_with_upgrades(TokioIo::new(client), service).await;
 }
 
 struct Tunnel {

@@ -99,6 +99,10 @@ pub(crate) fn start(request: &Command, processes: &Processes) -> io::Result<Star
     let (program, arguments) = request.arguments.split_first().ok_or(io::ErrorKind::InvalidInput)?;
     let mut command = processes.command(program);
     command.args(arguments).envs(request.variables.iter().map(|(name, value)| (name, value)));
+    if !request.shims.is_empty() {
+        let folders: Vec<_> = request.shims.iter().cloned().chain(processes.variable("PATH")).collect();
+        command.env("PATH", folders.join(":".as_ref()));
+    }
     if let Some(directory) = request.directory.as_ref().filter(|directory| Path::new(directory).is_dir()) {
         command.current_dir(directory).env("PWD", directory);
     }

@@ -165,6 +165,7 @@ async fn answer(mut stream: Stream, guest: Rc<Guest>) -> Result<()> {
             frame::send(&mut stream, &woken).await?
         }
         Open::Connect(listener) => network::connect(listener, stream).await?,
+        Open::Door => network::keep_door(stream).await?,
         Open::Update { root } => update::run(Path::new(&root), stream, processes).await?,
         Open::Put { place, name } => files::put(processes.path(&place), name, stream, processes).await?,
         Open::Take(source) => {

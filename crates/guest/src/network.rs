@@ -16,7 +16,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream, UdpSocket, UnixStream};
 use tokio::sync::Semaphore;
 use tokio::task::spawn_local;
-use wire::link::{Link, Stream};
+use wire::link::{Link, Side, Stream};
 use wire::network::{Dial, Listener, NAME_SERVER};
 use wire::{Ack, Setup, frame, limits};
 
@@ -91,6 +91,30 @@ pub(crate) async fn connect(listener: Listener, mut stream: Stream) -> Result<()
         Listener::Port { host, port } => {
             let server = TcpStream::connect((host, port)).await;
             relay(server.and_then(|server| server.set_nodelay(true).map(|()| server)), &mut stream).await
+        }
+    }
+}
+
+/// The port stays open for as long as the host keeps the stream.
+pub(crate) async fn keep_door(mut stream: Stream) -> Result<()> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
+    frame::send(&mut stream, &listener.local_addr()?.port()).await?;
+    let (link, mut incoming) = Link::connect(stream, Side::Guest).await?;
+    let relaying = async {
+        loop {
+            let (mut client, link) = (next_client(&listener).await, link.clone());
+            spawn_local(async move { wire::link::splice(&mut client, &mut link.open().await?).await });
+        }
+    };
+    tokio::select! { never = relaying => never, _ = incoming.next() => Ok(()) }
+}
+
+async fn next_client(listener: &TcpListener) -> TcpStream {
+    loop {
+        match listener.accept().await.and_then(|(client, _)| client.set_nodelay(true).map(|()| client)) {
+            Ok(client) => return client,
+            // Out of descriptors: the connection waits in the backlog.
+            Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
         }
     }
 }
@@ -185,11 +209,7 @@ impl Network {
 
     async fn accept(self: Rc<Self>, listener: TcpListener, is_proxy: bool) {
         loop {
-            match listener.accept().await {
-                Ok((client, _)) => drop(spawn_local(self.clone().relay(client, is_proxy))),
-                // Out of descriptors: the connection waits in the backlog.
-                Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
-            }
+            spawn_local(self.clone().relay(next_client(&listener).await, is_proxy));
         }
     }
 
@@ -199,7 +219,6 @@ impl Network {
         let host =
             || self.names.borrow().get(&dialled.ip()).cloned().unwrap_or_else(|| dialled.ip().to_string());
         let dial = if is_proxy { Dial::Proxy } else { Dial::Direct { host: host(), port: dialled.port() } };
-        client.set_nodelay(true)?;
         let mut stream = self.dial(&dial).await?;
         Ok(wire::link::splice(&mut client, &mut stream).await?)
     }

@@ -34,7 +34,7 @@ pub use crate::launch::{Launched, Prepared};
 pub use crate::network::Network;
 pub use crate::overlay::{NoOverlays, hide_in_overlay};
 pub use crate::reuse::{copy_confined, image_layer};
-pub use crate::running::{Sandbox, new_id};
+pub use crate::running::{Sandbox, command_of, new_id};
 
 /// The subcommand that makes the executable a guest.
 pub const GUEST_COMMAND: &str = "guest";

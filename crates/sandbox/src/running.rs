@@ -43,6 +43,10 @@ pub fn new_id() -> Id {
     Id(fastrand::u64(1 << 32..))
 }
 
+pub fn command_of(words: impl IntoIterator<Item = impl Into<std::ffi::OsString>>) -> Command {
+    Command { id: new_id(), arguments: words.into_iter().map(Into::into).collect(), ..Command::default() }
+}
+
 impl Sandbox {
     /// For a link to the process that owns it.
     pub fn elsewhere(link: Link) -> Self {
@@ -59,7 +63,7 @@ impl Sandbox {
         words: Vec<String>,
         hear: impl FnMut(Channel, &[u8]) -> Result<()>,
     ) -> Result<Exit> {
-        self.run_fed(words, &mut tokio::io::empty(), hear).await
+        self.run_fed(command_of(words), &mut tokio::io::empty(), hear).await
     }
 
     /// Also returns the start of all that it printed.
@@ -73,21 +77,16 @@ impl Sandbox {
             said.extend(bytes.iter().take(limits::FRAME_BYTES - said.len()));
             Ok(())
         };
-        let exit = self.run_fed(words, input, hear).await?;
+        let exit = self.run_fed(command_of(words), input, hear).await?;
         Ok((exit, String::from_utf8_lossy(said.trim_ascii()).into_owned()))
     }
 
-    async fn run_fed(
+    pub async fn run_fed(
         &self,
-        words: Vec<String>,
+        command: Command,
         input: &mut (impl AsyncRead + Unpin),
         mut hear: impl FnMut(Channel, &[u8]) -> Result<()>,
     ) -> Result<Exit> {
-        let command = Command {
-            id: new_id(),
-            arguments: words.into_iter().map(Into::into).collect(),
-            ..Command::default()
-        };
         let (mut from_guest, mut to_guest) = tokio::io::split(self.open(&Open::Exec(command)).await?);
         let feeding = async {
             let _ = tokio::io::copy(input, &mut to_guest).await;

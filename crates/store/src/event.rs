@@ -1,5 +1,6 @@
 //! What can happen in a session. These shapes are stored, so they may only grow.
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use wire::conversation::{Call, Preamble, Reply, ToolResult, Usage};
@@ -116,6 +117,37 @@ pub enum Event {
         source: String,
         text: String,
     },
+    /// A loop starts, or goes on.
+    Loop {
+        order: Value,
+        plan: Option<String>,
+        check: Option<String>,
+        /// The first of them.
+        protected: Vec<String>,
+        protected_count: usize,
+        /// Iterations and time count from here.
+        is_renewed: bool,
+        /// The person has had a word with the agent.
+        is_steered: bool,
+        /// Names what the workspace holds.
+        state: String,
+    },
+    Iteration {
+        number: u32,
+        /// It starts a new conversation.
+        is_fresh: bool,
+    },
+    IterationEnded(Iteration),
+    Check {
+        passed: bool,
+        output: String,
+    },
+    Waiting {
+        reason: String,
+        until: Timestamp,
+    },
+    /// Another attempt has won its race.
+    SetAside,
     /// The workspace's changes are now kept on the host.
     Checkpoint {
         files: usize,
@@ -140,6 +172,28 @@ pub enum Event {
     Discarded,
 }
 
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Iteration {
+    pub number: u32,
+    pub state: String,
+    /// The workspace has never been in that state before.
+    pub has_progress: bool,
+    /// All that differ from the project's.
+    pub files: usize,
+    pub tasks: usize,
+    pub open_tasks: usize,
+    /// Its text, where that has changed.
+    pub plan: Option<String>,
+    /// That of a vendor's agent, whose steps are not in the log.
+    pub reply: Option<String>,
+    pub failure: Option<String>,
+    pub was_denied: bool,
+    pub tokens: u64,
+    pub total_cost: Option<f64>,
+    pub milliseconds: u64,
+    pub ended: Timestamp,
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Outcome {
@@ -160,6 +214,8 @@ pub enum Work {
     Unapplied,
     Applied,
     Discarded,
+    /// They are kept, but count only where the session is named.
+    SetAside,
     /// They are a named sandbox's, which goes on.
     Lasting,
 }
@@ -172,6 +228,7 @@ impl Event {
             Self::Checkpoint { .. } => Some(Work::Unchanged),
             Self::Resumed { .. } => Some(Work::Unknown),
             Self::Applied { .. } => Some(Work::Applied),
+            Self::SetAside => Some(Work::SetAside),
             Self::Discarded => Some(Work::Discarded),
             _ => None,
         }

@@ -21,7 +21,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use crate::accounts::Spending;
-pub use crate::event::{Event, Outcome, Work};
+pub use crate::event::{Event, Iteration, Outcome, Work};
 pub use crate::grants::{Answer, Effect, Grant, OpenQuestion, Question, Scope};
 
 /// Only ever add to the end.

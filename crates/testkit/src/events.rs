@@ -32,6 +32,7 @@ pub(crate) fn stream(path: &str, text: &str, calls: &Calls, end: End) -> String 
     }
     let frame = |event: &Value| match event["type"].as_str() {
         Some(name) => format!("event: {name}\ndata: {event}\n\n"),
+        None if path.contains("/v1internal") => format!("data: {}\n\n", json!({ "response": event })),
         None => format!("data: {event}\n\n"),
     };
     let done = if is_chat && matches!(end, End::Whole | End::OutputLimit) { "data: [DONE]\n\n" } else { "" };

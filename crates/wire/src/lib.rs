@@ -57,6 +57,8 @@ pub enum Open {
     Wake(machine::Machine),
     /// Answered with an [`Ack`], and then carries the connection's bytes.
     Connect(network::Listener),
+    /// Answered with a new port on loopback. Then it is a link of its own, with a stream for each connection there.
+    Door,
     /// Then a [`checkpoint::Replacement`] and its content for each file, and `None`. Answered with an [`Ack`] each.
     Update {
         root: OsString,

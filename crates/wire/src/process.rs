@@ -18,6 +18,8 @@ pub struct Command {
     pub terminal: Option<Terminal>,
     /// Beside the sandbox's own.
     pub variables: Vec<(String, String)>,
+    /// Folders that go before the others on its PATH.
+    pub shims: Vec<OsString>,
     /// It starts there if that exists, and otherwise where all commands do.
     pub directory: Option<OsString>,
 }

@@ -1,10 +1,12 @@
 //! The project's standing instructions for agents.
 
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use anyhow::{Context, Result, ensure};
 use sandbox::secret_files::{self, Among};
 use wire::conversation::Instructions;
+use wire::path::RelativePath;
 
 use crate::Project;
 use crate::project::relative_to;
@@ -12,6 +14,7 @@ use crate::project::relative_to;
 /// In each folder the first of these counts.
 const NAMES: [&str; 2] = ["agents.md", "claude.md"];
 const MOST_BYTES: usize = 64 << 10;
+const TEXT_BYTES: u64 = 1 << 20;
 
 impl Project {
     /// From the root down to the user's folder. They are read here so that the first model request
@@ -30,15 +33,32 @@ impl Project {
         names.iter().find_map(|name| self.read_instructions(&folder.join(name)))
     }
 
-    fn read_instructions(&self, path: &Path) -> Option<Instructions> {
-        // A symlink must not lead the model to anything that the sandbox would not hold.
+    /// A file of the project's, named from the user's folder.
+    pub fn read_text(&self, name: &str) -> Result<String> {
+        let path = self.directory.join(name);
+        let real = self
+            .admitted(&path)
+            .with_context(|| format!("{name} is not a file that a sandbox of this project would hold"))?;
+        ensure!(real.metadata()?.len() <= TEXT_BYTES, "{name} is larger than 1 MiB");
+        let text =
+            std::fs::read_to_string(real).with_context(|| format!("could not read {name} as UTF-8 text"))?;
+        Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+    }
+
+    /// A symlink must not lead the model to anything that the sandbox would not hold.
+    fn admitted(&self, path: &Path) -> Option<PathBuf> {
         let real = path.canonicalize().ok().filter(|real| real.is_file())?;
         let is_markdown = real.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("md"));
-        if relative_to(&self.root, &real).is_none()
-            || !is_markdown && secret_files::is_secret_file(&real, Among::OwnFiles)
-        {
-            return None;
-        }
+        let is_secret = |path: RelativePath| {
+            let is_in_secret_folder =
+                path.as_bytes().split(|&byte| byte == b'/').any(secret_files::is_secret_folder);
+            is_in_secret_folder || !is_markdown && secret_files::is_secret_file(&real, Among::OwnFiles)
+        };
+        (!relative_to(&self.root, &real).is_none_or(is_secret)).then_some(real)
+    }
+
+    fn read_instructions(&self, path: &Path) -> Option<Instructions> {
+        let real = self.admitted(path)?;
         let mut bytes = Vec::new();
         std::fs::File::open(real).ok()?.take(MOST_BYTES as u64).read_to_end(&mut bytes).ok()?;
         let mut text = String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').replace("\r\n", "\n");

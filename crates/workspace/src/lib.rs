@@ -31,6 +31,7 @@ mod restore;
 mod scan;
 mod storage;
 mod sync;
+mod trial;
 
 pub use crate::apply::{Applied, Conflicts};
 pub use crate::change::Change;
@@ -44,3 +45,4 @@ pub use crate::project::Project;
 pub use crate::removal::remove_tree;
 pub use crate::storage::{Storage, save_for_good as save};
 pub use crate::sync::Synced;
+pub use crate::trial::{Trial, fingerprint};

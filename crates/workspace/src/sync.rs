@@ -90,7 +90,7 @@ impl Storage {
         self.forget_unused().map(|()| synced)
     }
 
-    fn own_changes(
+    pub(crate) fn own_changes(
         &self,
         manifest: &Manifest,
         contents: &Contents,

@@ -12,6 +12,7 @@ use std::path::Path;
 use wire::checkpoint::Stamp;
 use wire::path::RelativePath;
 
+pub use crate::rules::Patterns;
 use crate::rules::Rules;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

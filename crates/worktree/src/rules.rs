@@ -22,6 +22,11 @@ impl<'a> Rules<'a> {
     }
 
     pub(crate) fn ignores(&self, path: &RelativePath, is_folder: bool) -> bool {
+        self.decide(path, is_folder)
+            .unwrap_or_else(|| self.outer.is_some_and(|outer| outer.ignores(path, is_folder)))
+    }
+
+    fn decide(&self, path: &RelativePath, is_folder: bool) -> Option<bool> {
         let relative = &path.as_bytes()[self.base_bytes..];
         let name_start = Some(relative.len() - path.name().len()).filter(|&start| start > 0);
         let matches = |pattern: &&Pattern| {
@@ -34,9 +39,21 @@ impl<'a> Rules<'a> {
                 mode,
             )
         };
-        match self.patterns.iter().rev().find(matches) {
-            Some(pattern) => !pattern.is_negative(),
-            None => self.outer.is_some_and(|outer| outer.ignores(path, is_folder)),
-        }
+        self.patterns.iter().rev().find(matches).map(|pattern| !pattern.is_negative())
+    }
+}
+
+/// A list as a `.gitignore` has it, for other ends.
+pub struct Patterns(Rules<'static>);
+
+impl Patterns {
+    pub fn new(text: &str) -> Self {
+        Self(Rules::new(text.as_bytes(), None, None))
+    }
+
+    /// By the file's own name, or else by its nearest folder that is named. `false` is a `!`.
+    pub fn decide(&self, file: &RelativePath) -> Option<bool> {
+        let mut folders = std::iter::successors(file.parent(), RelativePath::parent);
+        self.0.decide(file, false).or_else(|| folders.find_map(|folder| self.0.decide(&folder, true)))
     }
 }

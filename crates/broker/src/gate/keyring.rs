@@ -94,13 +94,15 @@ impl Keyring {
         Ok(())
     }
 
-    /// A server has refused this access token before its time.
-    pub(crate) fn reject(&self, token: SecretString) {
+    /// A server has refused this access token before its time. Returns whether that causes a refresh.
+    pub(crate) fn reject(&self, token: SecretString) -> bool {
         let rejected = &mut self.learnt().rejected;
-        if rejected.last().is_none_or(|(_, time)| time.elapsed() > REJECTION_PAUSE) {
+        let counts = rejected.last().is_none_or(|(_, time)| time.elapsed() > REJECTION_PAUSE);
+        if counts {
             rejected.drain(..rejected.len().saturating_sub(REMEMBERED_TOKENS));
             rejected.push((token, Instant::now()));
         }
+        counts
     }
 
     pub(super) fn was_rejected(&self, token: &str) -> bool {

@@ -110,6 +110,7 @@ impl Gate {
             } else {
                 continue;
             };
+            self.note_setback(Some(super::Setback::OverBudget(reason.clone())));
             return Ok(Err(Denial { is_over_budget: true, ..Denial::new(reason) }));
         }
         accounts.iter().try_for_each(|account| store.spend(account, amount))?;

@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use url::form_urlencoded;
 
-use super::{Gate, Purpose};
+use super::{Gate, Purpose, Subscription};
 use crate::policy::OAuth;
 use crate::policy::place::Access;
 use crate::upstream::whole_body;
@@ -26,7 +26,7 @@ use crate::upstream::whole_body;
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 const ANSWER_BYTES: usize = 256 << 10;
 /// So that a token does not run out on its way to the server.
-const MARGIN_SECONDS: i64 = 60;
+pub(super) const MARGIN: SignedDuration = SignedDuration::from_secs(60);
 
 /// Where every process keeps the tokens that the secret `name` was exchanged for.
 pub fn oauth_folder(data: &Path, name: &str) -> PathBuf {
@@ -34,10 +34,10 @@ pub fn oauth_folder(data: &Path, name: &str) -> PathBuf {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Tokens {
-    access: String,
-    refresh: String,
-    renew_at: Option<Timestamp>,
+pub(super) struct Tokens {
+    pub(super) access: String,
+    pub(super) refresh: String,
+    pub(super) renew_at: Option<Timestamp>,
 }
 
 /// One chain of refresh tokens, from the one that the user gave.
@@ -47,6 +47,8 @@ struct Login {
     settings: OAuth,
     first: SecretString,
     file: PathBuf,
+    /// Set where the file is another program's.
+    subscription: Option<Subscription>,
 }
 
 impl Gate {
@@ -60,24 +62,46 @@ impl Gate {
         let (Some(first), Some(settings)) = (value.clone(), oauth.cloned()) else { return Ok(value) };
         let chain = BASE64_URL_SAFE_NO_PAD.encode(digest(&SHA256, first.expose_secret().as_bytes()));
         let file = oauth_folder(&self.0.data, name).join(chain);
-        let login = Login { gate: self.clone(), name: name.to_owned(), settings, first, file };
-        let tokens = match login.saved()? {
-            Some(tokens) if login.is_good(&tokens) => tokens,
-            // In a task of its own: a client that hangs up must not cost the new refresh token.
-            _ => tokio::spawn(login.renew()).await??,
-        };
-        self.keyring().learn([&tokens.access, &tokens.refresh])?;
-        Ok(Some(tokens.access.into()))
+        Login { gate: self.clone(), name: name.to_owned(), settings, first, file, subscription: None }
+            .access()
+            .await
+            .map(Some)
     }
 
-    /// Call it before the process ends, for the same reason.
+    pub(crate) async fn subscription_token(
+        &self,
+        name: &str,
+        subscription: &Subscription,
+    ) -> Result<SecretString> {
+        let (settings, file, subscription) =
+            (subscription.oauth.clone(), subscription.path(), Some(subscription.clone()));
+        Login { gate: self.clone(), name: name.to_owned(), settings, first: "".into(), file, subscription }
+            .access()
+            .await
+    }
+
+    /// Call it before the process ends, so that no new refresh token is lost.
     pub async fn finish_refreshing(&self) {
         drop(self.0.refreshing.lock().await);
     }
 }
 
 impl Login {
+    async fn access(self) -> Result<SecretString> {
+        let gate = self.gate.clone();
+        let tokens = match self.saved()? {
+            Some(tokens) if self.is_good(&tokens) => tokens,
+            // In a task of its own: a client that hangs up must not cost the new refresh token.
+            _ => tokio::spawn(self.renew()).await??,
+        };
+        gate.keyring().learn([&tokens.access, &tokens.refresh])?;
+        Ok(tokens.access.into())
+    }
+
     fn saved(&self) -> Result<Option<Tokens>> {
+        if let Some(subscription) = &self.subscription {
+            return subscription.tokens().map(Some);
+        }
         let text = match fs_err::read(&self.file) {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(None),
             text => text?,
@@ -108,8 +132,11 @@ impl Login {
         let tokens = self
             .exchange(refresh)
             .await
-            .with_context(|| format!("could not refresh the secret {}", self.name))?;
-        draft.write_all(&serde_json::to_vec(&tokens)?)?;
+            .with_context(|| format!("could not refresh the login of {}", self.name))?;
+        draft.write_all(&match &self.subscription {
+            Some(subscription) => subscription.with(&tokens)?,
+            None => serde_json::to_vec(&tokens)?,
+        })?;
         draft.as_file().sync_data()?;
         draft.persist(&self.file)?;
         turn.sync_all()?;
@@ -141,7 +168,7 @@ impl Login {
         let seconds =
             seconds.as_f64().or_else(|| seconds.as_str()?.parse().ok()).map(|seconds| seconds as i64);
         let usable =
-            seconds.map(|seconds| SignedDuration::from_secs(seconds - MARGIN_SECONDS.min(seconds / 2)));
+            seconds.map(|seconds| SignedDuration::from_secs(seconds - MARGIN.as_secs().min(seconds / 2)));
         Ok(Tokens {
             access,
             refresh: answer["refresh_token"].as_str().map_or(refresh, str::to_owned),
@@ -150,12 +177,14 @@ impl Login {
     }
 
     fn request(&self, refresh: &str) -> Result<Request<crate::upstream::Body>> {
-        let OAuth { token_url, client_id, client_secret, scope } = &self.settings;
-        let mut form = form_urlencoded::Serializer::new(String::new());
-        form.extend_pairs([("grant_type", "refresh_token"), ("refresh_token", refresh)]);
-        form.extend_pairs(scope.as_ref().map(|scope| ("scope", scope)));
+        let OAuth { token_url, client_id, client_secret, scope, json } = &self.settings;
+        let mut fields = vec![("grant_type", "refresh_token"), ("refresh_token", refresh)];
+        fields.extend(scope.as_deref().map(|scope| ("scope", scope)));
         let mut request = Request::post(token_url)
-            .header(header::CONTENT_TYPE, "application/x-www-form-urlencoded")
+            .header(
+                header::CONTENT_TYPE,
+                if *json { "application/json" } else { "application/x-www-form-urlencoded" },
+            )
             .header(header::ACCEPT, "application/json")
             .header(header::USER_AGENT, "steading");
         match client_secret.as_ref().and_then(|sources| sources.0.first()) {
@@ -166,8 +195,12 @@ impl Login {
                 let login = BASE64_STANDARD.encode(format!("{id}:{secret}"));
                 request = request.header(header::AUTHORIZATION, format!("Basic {login}"));
             }
-            None => drop(form.append_pair("client_id", client_id)),
+            None => fields.push(("client_id", client_id)),
         }
-        request.body(whole_body(form.finish())).context("oauth.token_url is not a URL")
+        let body = match json {
+            true => Value::from_iter(fields).to_string(),
+            false => form_urlencoded::Serializer::new(String::new()).extend_pairs(fields).finish(),
+        };
+        request.body(whole_body(body)).context("oauth.token_url is not a URL")
     }
 }

@@ -24,6 +24,8 @@ use crate::upstream::{Body, PrivateAddress, Reach};
 pub(crate) struct Purpose<'a> {
     pub(crate) secrets: Vec<String>,
     pub(crate) model: Option<&'a Estimate>,
+    /// Whatever its method, it only asks, as counting tokens does.
+    pub(crate) is_free: bool,
     pub(crate) detail: Option<String>,
 }
 
@@ -47,7 +49,8 @@ impl Gate {
     pub(crate) fn issue(&self, admitted: &Admitted, purpose: Purpose<'_>) -> Result<Ticket, Denial> {
         let mut request =
             audit::Request { secrets: purpose.secrets, detail: purpose.detail, ..admitted.describe() };
-        request.kind = purpose.model.map_or(request.kind, |_| Kind::Model);
+        request.kind =
+            purpose.model.map_or(if purpose.is_free { Kind::Read } else { request.kind }, |_| Kind::Model);
         let state = self.state();
         let store = &state.store;
         let issued = store.atomically(|| {

@@ -20,15 +20,15 @@ const BAD_KEY: &[&str] = &["api key not valid", "api_key_invalid", "authenticati
 const NO_CREDIT: &[&str] = &["insufficient_quota", "credit balance"];
 
 #[derive(Debug)]
-pub(super) struct Failure {
-    pub(super) kind: Kind,
+pub(crate) struct Failure {
+    pub(crate) kind: Kind,
     pub(super) message: String,
     /// How long the server asked us to wait.
-    pub(super) retry_after: Option<Duration>,
+    pub(crate) retry_after: Option<Duration>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(super) enum Kind {
+pub(crate) enum Kind {
     /// No answer at all.
     Unreachable,
     /// The server's certificate did not verify.
@@ -52,7 +52,7 @@ impl Failure {
         Self { kind, message: message.into(), retry_after: None }
     }
 
-    pub(super) fn from_response(status: StatusCode, headers: &HeaderMap, body: &str) -> Self {
+    pub(crate) fn from_response(status: StatusCode, headers: &HeaderMap, body: &str) -> Self {
         let json: Value = serde_json::from_str(body).unwrap_or_default();
         // Gemini wraps the error of a streaming call in a list.
         let json = json.get(0).unwrap_or(&json);
@@ -107,12 +107,27 @@ fn wait_in_headers(headers: &HeaderMap) -> Option<Duration> {
         Some(httpdate::parse_http_date(date).ok()?.duration_since(SystemTime::now()).unwrap_or_default())
     };
     let precise = header("retry-after-ms").and_then(seconds).map(|thousandfold| thousandfold / 1000);
-    precise.or_else(|| header("retry-after").and_then(|value| seconds(value).or_else(|| until(value))))
+    let subscription = || {
+        let is_spent = header("anthropic-ratelimit-unified-status") == Some("rejected");
+        until_second(header("anthropic-ratelimit-unified-reset").filter(|_| is_spent)?.parse().ok()?)
+    };
+    let usual = || header("retry-after").and_then(|value| seconds(value).or_else(|| until(value)));
+    subscription().or(precise).or_else(usual)
+}
+
+fn until_second(unix_time: u64) -> Option<Duration> {
+    Some(Duration::from_secs(unix_time).saturating_sub(SystemTime::UNIX_EPOCH.elapsed().ok()?))
 }
 
 fn wait_in_body(json: &Value) -> Option<Duration> {
-    let details = json["error"]["details"].as_array()?;
-    details.iter().find_map(|detail| seconds(detail["retryDelay"].as_str()?.strip_suffix('s')?))
+    let error = &json["error"];
+    let in_detail = |detail: &Value| {
+        let reset = || detail["metadata"]["quotaResetTimeStamp"].as_str()?.parse::<jiff::Timestamp>().ok();
+        let delay = || seconds(detail["retryDelay"].as_str()?.strip_suffix('s')?);
+        delay().or_else(|| until_second(reset()?.as_second().try_into().ok()?))
+    };
+    let stated = error["resets_at"].as_u64().and_then(until_second);
+    stated.or_else(|| error["details"].as_array()?.iter().find_map(in_detail))
 }
 
 #[cfg(test)]
@@ -150,5 +165,25 @@ mod tests {
         assert_eq!(wait(&[("retry-after", "Sun, 06 Nov 1994 08:49:37 GMT")], ""), Some(0));
         assert_eq!(wait(&[], r#"{"error":{"details":[{},{"retryDelay":"3.5s"}]}}"#), Some(3500));
         assert_eq!(wait(&[("retry-after", "-1")], ""), None);
+    }
+
+    #[test]
+    fn a_subscription_s_reset_is_read() {
+        let reset = jiff::Timestamp::now() + jiff::SignedDuration::from_secs(7230);
+        let (second, status) = (reset.as_second().to_string(), "anthropic-ratelimit-unified-status");
+        let minutes = |headers: &[_], body: &str| {
+            failure(429, headers, body).retry_after.map(|wait| wait.as_secs() / 60)
+        };
+        assert_eq!(
+            minutes(&[(status, "rejected"), ("anthropic-ratelimit-unified-reset", &*second)], ""),
+            Some(120)
+        );
+        assert_eq!(
+            minutes(&[(status, "allowed"), ("anthropic-ratelimit-unified-reset", &*second)], ""),
+            None
+        );
+        assert_eq!(minutes(&[], &format!(r#"{{"error":{{"resets_at":{second}}}}}"#)), Some(120));
+        let detail = format!(r#"{{"metadata":{{"quotaResetTimeStamp":"{reset}"}}}}"#);
+        assert_eq!(minutes(&[], &format!(r#"{{"error":{{"details":[{detail}]}}}}"#)), Some(120));
     }
 }

@@ -91,6 +91,11 @@ impl Tariffs {
         let own = here.find_map(|provider| self.prices.get(&format!("{provider}/{model}"))).copied();
         Some(Pricing { own, preset, model })
     }
+
+    pub(crate) fn at(&self, provider: &str, model: String) -> Pricing {
+        let own = self.prices.get(&format!("{provider}/{model}")).copied();
+        Pricing { own, preset: super::presets::find(provider), model }
+    }
 }
 
 fn at_rates(usage: &Usage, rates: Rates) -> f64 {

@@ -23,7 +23,7 @@ use super::{Progress, TooLong, Transcript};
 use crate::gate::{Estimate, Purpose, Ticket};
 use crate::policy::place::Access;
 use crate::upstream::{Body, whole_body};
-use crate::{Gate, OverBudget};
+use crate::{Gate, OverBudget, Setback};
 
 const RETRIES: u32 = 8;
 /// Before any reply has come, a failing server is more likely set up wrongly than having a bad minute.
@@ -52,12 +52,7 @@ pub(super) struct Remote {
 
 impl Remote {
     pub(super) fn new(target: Target, base: &std::path::Path) -> Result<Self> {
-        let keys = Keys::read(&target.keys, base)
-            .with_context(|| format!("could not get the key for {}", target.provider))
-            .hint(format!(
-                "provide it, or change `api_key` under [providers.{}] in config.toml",
-                target.provider
-            ))?;
+        let keys = target.read_keys(base)?;
         let encoder = Encoder::new(&target);
         let url: Uri = encoder
             .url(&target)
@@ -136,6 +131,9 @@ impl Remote {
             drop(ticket);
             stalls += u32::from(failure.kind == Kind::Stalled);
             let Some(wait) = self.recover(&mut failure, retries, transcript) else {
+                if failure.kind == Kind::RateLimited {
+                    gate.note_setback(Some(Setback::Limited(failure.retry_after)));
+                }
                 return self.give_up(&failure);
             };
             retries += 1;

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::num::{NonZeroU32, NonZeroU64};
 use std::path::Path;
 
-use anyhow::Result;
-use diagnostic::{did_you_mean, problem};
+use anyhow::{Context, Result};
+use diagnostic::{Advise, did_you_mean, problem};
 use http::Uri;
 use serde::Deserialize;
 
+use super::keys::Keys;
 use super::presets::{self, PRESETS, Preset};
 use super::price::{Price, Pricing, Tariffs};
 use crate::policy::place::Origin;
@@ -16,11 +17,22 @@ use crate::{Source, Sources};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub(super) enum Api {
+pub enum Api {
     Openai,
     OpenaiResponses,
     Anthropic,
     Gemini,
+}
+
+impl Api {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Openai => "openai",
+            Self::OpenaiResponses => "openai-responses",
+            Self::Anthropic => "anthropic",
+            Self::Gemini => "gemini",
+        }
+    }
 }
 
 /// An entry with a preset's name needs only the keys that differ.
@@ -102,6 +114,15 @@ pub(super) struct Target {
 impl Target {
     pub(super) fn pricing(&self) -> Pricing {
         Pricing { own: self.settings.price, preset: self.preset, model: self.model.clone() }
+    }
+
+    pub(super) fn read_keys(&self, base: &Path) -> Result<Keys> {
+        Keys::read(&self.keys, base)
+            .with_context(|| format!("could not get the key for {}", self.provider))
+            .hint(format!(
+                "provide it, or change `api_key` under [providers.{}] in config.toml",
+                self.provider
+            ))
     }
 
     pub(super) fn is_preset(&self, name: &str) -> bool {

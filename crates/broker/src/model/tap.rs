@@ -18,7 +18,7 @@ const STREAM_BYTES_PER_TEXT_BYTE: usize = 20;
 
 /// A path at which some API serves a model.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Inference(Api);
+pub(crate) struct Inference(pub(super) Api);
 
 impl Inference {
     pub(crate) fn at(path: &UrlPath) -> Option<Self> {
@@ -37,6 +37,10 @@ impl Inference {
 
     /// `None` where it is some other service that has a path like a model's.
     pub(crate) fn pricing(self, tariffs: &Tariffs, access: &Access, body: &[u8]) -> Option<Pricing> {
+        tariffs.pricing(&access.origin, self.model(access, body))
+    }
+
+    pub(crate) fn model(self, access: &Access, body: &[u8]) -> Option<String> {
         #[derive(Deserialize)]
         struct Named {
             model: String,
@@ -45,8 +49,7 @@ impl Inference {
             Some(access.path.raw.rsplit_once("/models/")?.1.split(':').next()?.to_owned())
                 .filter(|_| self.0 == Api::Gemini)
         };
-        let model = in_path().or_else(|| Some(serde_json::from_slice::<Named>(body).ok()?.model));
-        tariffs.pricing(&access.origin, model)
+        in_path().or_else(|| Some(serde_json::from_slice::<Named>(body).ok()?.model))
     }
 }
 

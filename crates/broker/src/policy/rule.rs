@@ -172,7 +172,7 @@ impl Rule {
         (self.scheme, self.port) == (origin.scheme, origin.port) && self.names(&origin.host)
     }
 
-    pub(crate) fn names(&self, host: &Host) -> bool {
+    pub fn names(&self, host: &Host) -> bool {
         match (&self.hosts, host) {
             (Hosts::Any, _) => true,
             (Hosts::Below(suffix), Host::Name(name)) => name.ends_with(suffix),

@@ -42,6 +42,9 @@ pub struct OAuth {
     pub(crate) client_id: String,
     pub(crate) client_secret: Option<Sources>,
     pub(crate) scope: Option<String>,
+    /// The server takes JSON, and not a form.
+    #[serde(default)]
+    pub(crate) json: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]

@@ -24,7 +24,7 @@ use crate::{Denial, Gate};
 
 const DEFAULT_REQUEST_BYTES: u64 = 16 << 30;
 const DEFAULT_RESPONSE_BYTES: u64 = 64 << 30;
-const MODEL_REQUEST_BYTES: usize = 32 << 20;
+pub(super) const MODEL_REQUEST_BYTES: usize = 32 << 20;
 
 /// The error is an answer too: ours, in the server's place.
 pub(super) async fn forward(
@@ -98,7 +98,7 @@ pub(super) async fn forward(
         ticket.send(Request::from_parts(head, body)).await.map_err(|error| failed(&mut ticket, &error))?;
 
     if response.status() == StatusCode::UNAUTHORIZED {
-        used.into_iter().filter_map(|(_, token)| token).for_each(|token| gate.keyring().reject(token));
+        used.into_iter().filter_map(|(_, token)| token).for_each(|token| _ = gate.keyring().reject(token));
     }
     let switched =
         (response.status() == StatusCode::SWITCHING_PROTOCOLS).then(|| hyper::upgrade::on(&mut response));
@@ -120,11 +120,8 @@ pub(super) async fn forward(
             let tap = model
                 .filter(|_| answer.status().is_success())
                 .map(|(inference, estimate)| Tap::new(inference, estimate));
-            let scrubbing = Scrubbing::new(scrubber.clone());
-            *answer.body_mut() = body::watched(
-                body,
-                Download { ticket, most: most_received, scrubber, scrubbing, tap, _permit: permit },
-            );
+            *answer.body_mut() =
+                body::watched(body, Download::new(ticket, most_received, scrubber, tap, permit));
         }
     }
     Ok(answer)
@@ -176,7 +173,7 @@ async fn prepare(
 }
 
 /// A new response, so that nothing of the server's comes along unseen, such as its reason phrase.
-fn pass_head(
+pub(super) fn pass_head(
     response: Response<Incoming>,
     scrubber: &Scrubber,
     looks_inside: bool,
@@ -226,13 +223,25 @@ impl Watcher for Upload {
     }
 }
 
-struct Download {
+pub(super) struct Download {
     ticket: Ticket,
     most: u64,
     scrubber: Arc<Scrubber>,
     scrubbing: Scrubbing,
     tap: Option<Tap>,
     _permit: OwnedSemaphorePermit,
+}
+
+impl Download {
+    pub(super) fn new(
+        ticket: Ticket,
+        most: u64,
+        scrubber: Arc<Scrubber>,
+        tap: Option<Tap>,
+        permit: OwnedSemaphorePermit,
+    ) -> Self {
+        Self { ticket, most, scrubbing: Scrubbing::new(scrubber.clone()), scrubber, tap, _permit: permit }
+    }
 }
 
 impl Watcher for Download {

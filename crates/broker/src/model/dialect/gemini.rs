@@ -91,7 +91,8 @@ impl Dialect for Gemini {
     }
 
     fn add_usage(&self, event: &Value, total: &mut Usage) {
-        let usage = &event["usageMetadata"];
+        // A subscription's API wraps each event.
+        let usage = &event.get("response").unwrap_or(event)["usageMetadata"];
         if usage["promptTokenCount"].is_u64() {
             let (cache_read, reasoning) =
                 (count(&usage["cachedContentTokenCount"]), count(&usage["thoughtsTokenCount"]));
