@@ -13,7 +13,7 @@ use clap::{ArgGroup, Args, Parser, Subcommand, ValueHint};
 use sandbox::Backend;
 use serde::{Deserialize, Serialize};
 
-pub use self::loops::Loop;
+pub use self::loops::{Loop, Watch};
 pub use self::named::{Attach, Cp, Down, Pair, Snapshot, Ssh, Supervise, Sync, Up};
 use crate::config::Dollars;
 use crate::mount::NamedMount;
@@ -45,6 +45,8 @@ pub enum Command {
     Exec(Exec),
     /// Run an agent again and again, until the work is done
     Loop(Box<Loop>),
+    /// Take work from GitHub: issues, pull requests and comments with the trigger word
+    Watch(Watch),
     /// Show a session's changes as a git patch
     Diff(Diff),
     /// Bring a session's changes and commits to the real folder
@@ -240,6 +242,10 @@ pub struct SandboxFlags {
     /// Let in a file or folder that would be withheld as a secret
     #[arg(long, value_name = "PATH")]
     pub include: Vec<PathBuf>,
+    /// It has no network, whatever the config says.
+    #[arg(skip)]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_offline: bool,
     #[command(flatten)]
     pub grants: Grants,
 }
@@ -493,6 +499,7 @@ impl SandboxFlags {
             in_place: earlier.in_place,
             mounts: joined(earlier.mounts, self.mounts),
             include: joined(earlier.include, self.include),
+            is_offline: earlier.is_offline,
             grants: earlier.grants,
         }
     }

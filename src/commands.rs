@@ -9,7 +9,7 @@ mod exec;
 mod image;
 mod log;
 mod ls;
-mod receipt;
+pub mod receipt;
 pub mod rewind;
 mod rm;
 pub mod run;
@@ -33,6 +33,7 @@ pub async fn run(Cli { command, json }: Cli) -> Result<u8> {
         Command::Resume(flags) => return run::resume(&Home::open()?, flags, json).await,
         Command::Exec(flags) => return exec::run(&Home::open()?, flags, json).await,
         Command::Loop(flags) => return Box::pin(crate::loops::run(&Home::open()?, *flags, json)).await,
+        Command::Watch(flags) => return Box::pin(crate::watcher::run(&Home::open()?, flags, json)).await,
         Command::Ssh(flags) => return exec::ssh(&Home::open()?, flags, json).await,
         Command::Attach(flags) => return exec::attach(&Home::open()?, flags, json).await,
         Command::Sync(flags) => return sync::run(&Home::open()?, flags, json).await,

@@ -41,6 +41,7 @@ pub struct Config {
     search: Option<Search>,
     #[serde(rename = "loop")]
     pub loops: Loops,
+    pub watch: crate::watcher::Settings,
 }
 
 #[derive(Debug, Clone, Default, Deserialize)]
@@ -93,7 +94,7 @@ impl AgentSettings {
     }
 }
 
-fn count(count: u32) -> NonZeroU32 {
+pub fn count(count: u32) -> NonZeroU32 {
     NonZeroU32::new(count).unwrap_or(NonZeroU32::MIN)
 }
 

@@ -41,6 +41,7 @@ use crate::screen::{Page, YELLOW};
 use crate::session::{self, Lookup};
 
 const MOST_ATTEMPTS: usize = 16;
+const TRIES_AT_A_SINGLE_TASK: u32 = 10;
 
 /// What the flags ask of a loop. It is stored, so this shape may only grow.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -57,6 +58,8 @@ pub struct Order {
     minutes: Option<NonZeroU32>,
     cost: Option<Dollars>,
     is_real_ralph: bool,
+    /// The task is all there is: the project's Ralph files do not count, and no signal is needed.
+    is_single: bool,
     /// The attempt's number, and the race's name.
     race: Option<(usize, String)>,
 }
@@ -152,6 +155,38 @@ pub async fn resume(
     start(home, store, entries, false, json).await
 }
 
+/// Does a single task in `folder` with nobody there, or goes on with it in the `earlier` session. Returns the status.
+pub async fn commission(
+    home: &Home,
+    store: &Store,
+    folder: &Path,
+    (order, flags): (Order, SandboxFlags),
+    earlier: Option<&str>,
+    opened: &dyn Fn(&[String]) -> Result<()>,
+) -> Result<u8> {
+    let entries = match earlier.map(|id| Lookup { home, store }.named(id)).transpose()? {
+        Some(Session { outcome: Some(Outcome::Done | Outcome::Limit), .. }) => return Ok(status::DONE),
+        Some(session) => earlier::entries(home, store, &session)?,
+        None => vec![Entry {
+            order,
+            folder: folder.to_string_lossy().into_owned(),
+            flags,
+            session: None,
+            message: None,
+            is_renewed: true,
+        }],
+    };
+    Box::pin(race::run(home, &mut prepare(home, store, entries, false).await?, false, opened)).await
+}
+
+/// Fails as [`commission`] would, for an agent, a model or a grant that is wrong.
+pub fn check_agent(home: &Home, mut order: Order, flags: &SandboxFlags) -> Result<()> {
+    let booking = crate::booking::Booking::new(home, flags.clone(), None, false)?;
+    crate::network::Wiring::new(home, &booking.config, &home.data, &Default::default(), &flags.grants, false)
+        .map_err(bad_usage)?;
+    worker::Worker::new(booking, &mut order, &Charter::default()).map(drop)
+}
+
 /// What `later` says counts before what the loop was first told.
 fn continued(
     home: &Home,
@@ -237,9 +272,33 @@ fn project_of(home: &Home, within: Option<&str>, folder: &Path) -> Result<Projec
 }
 
 impl Order {
+    pub fn single(
+        task: String,
+        (agent, model): (Option<String>, Option<String>),
+        check: Option<String>,
+        (cost, minutes): (Option<Dollars>, NonZeroU32),
+    ) -> Self {
+        Self {
+            task: Some(task),
+            agent,
+            model,
+            check,
+            cost,
+            minutes: Some(minutes),
+            iterations: NonZeroU32::new(TRIES_AT_A_SINGLE_TASK),
+            is_single: true,
+            ..Self::default()
+        }
+    }
+
     /// The project's own, beneath the flags.
     fn charter(&self, project: &Project) -> Result<Charter> {
-        let mut charter = Charter::read(project, self.task.as_deref()).map_err(bad_usage)?;
+        let mut charter = match &self.task {
+            Some(task) if self.is_single => {
+                Charter { prompt: task.clone(), promise: None, takes_status: false, ..Charter::default() }
+            }
+            task => Charter::read(project, task.as_deref()).map_err(bad_usage)?,
+        };
         let below = |plan: &String| {
             Path::new(plan)
                 .strip_prefix(&project.directory)

@@ -28,6 +28,7 @@ mod skills;
 mod terminal;
 mod vault;
 mod vendor;
+mod watcher;
 mod yaml;
 
 use std::process::ExitCode;

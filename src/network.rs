@@ -51,6 +51,7 @@ struct Inputs {
     secrets: Vec<String>,
     searches: bool,
     awaits_plan: bool,
+    is_offline: bool,
 }
 
 impl Wiring {
@@ -75,6 +76,7 @@ impl Wiring {
             secrets,
             searches,
             awaits_plan: false,
+            is_offline: false,
         };
         let stored = inputs.stored()?;
         if let Some(unknown) =
@@ -120,6 +122,10 @@ impl Wiring {
         self.caps.session.cost = cost.map_or(self.caps.session.cost, |Dollars(cost)| cost);
     }
 
+    pub fn go_offline(&mut self) {
+        (self.inputs.is_offline, self.policy.mode) = (true, Mode::None);
+    }
+
     pub fn forbid_writes(&mut self) {
         (self.inputs.awaits_plan, self.policy.awaits_plan) = (true, true);
     }
@@ -159,6 +165,9 @@ impl Inputs {
         let (own, project) = (&config.network, &self.project.network);
         let mut policy = Policy::default();
         policy.mode = project.mode.filter(|_| own.mode != Mode::None).unwrap_or(own.mode);
+        if self.is_offline {
+            policy.mode = Mode::None;
+        }
         policy.allow = [&own.allow[..], &project.allow, &self.allow].concat();
         check_plain_rules(&policy.allow)?;
         policy.awaits_plan = self.awaits_plan;
@@ -230,6 +239,14 @@ pub fn settings_of(name: &str, config: &Config, stored: &Secrets) -> Result<Opti
 pub fn stored_value<'a>(name: &str, config: &Config, stored: &'a Secrets) -> Option<&'a str> {
     let is_in_config = config.secrets.get(name).is_some_and(|secret| secret.value.is_some());
     stored.get(name)?.value.as_deref().filter(|_| !is_in_config)
+}
+
+/// A secret's value, for the host itself.
+pub fn own_use_of(home: &Home, config: &Config, name: &str) -> Result<SecretString> {
+    let stored = Vault::of(home).read()?;
+    let settings = settings_of(name, config, &stored)?.unwrap_or_default();
+    value_of(name, &settings, config, &stored, &home.settings)?
+        .with_context(|| format!("the secret {name} has no value"))
 }
 
 fn value_of(

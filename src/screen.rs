@@ -60,6 +60,15 @@ impl Page {
         Self { text: String::new(), is_result: false, is_coloured: is_coloured(io::stderr()) }
     }
 
+    /// For text that goes elsewhere.
+    pub fn plain() -> Self {
+        Self { text: String::new(), is_result: true, is_coloured: false }
+    }
+
+    pub fn into_text(self) -> String {
+        self.text
+    }
+
     pub fn put(&mut self, style: Style, text: &str) -> &mut Self {
         let style = if self.is_coloured { style } else { PLAIN };
         self.text += &format!("{style}{}{style:#}", text::visible(text));

@@ -22,10 +22,22 @@ const TASK: &str = "Run the checks.";
 #[derive(Clone, Copy, Debug)]
 pub enum Agent {
     Steading,
-    Codex,
+    Codex(Housing),
+    Claude(Housing),
+    Gemini(Housing),
     Pi,
     ClaudeBare,
 }
+
+/// The sandbox that a vendor's agent runs in.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Housing {
+    None,
+    ItsOwn,
+    Ours,
+}
+
+const CODEX: Agent = Agent::Codex(Housing::ItsOwn);
 
 #[derive(PartialEq)]
 enum Manner {
@@ -49,20 +61,14 @@ pub fn compare(scene: &Scene) -> Result<()> {
     let figure = |runs: &[Run], pick: &dyn Fn(&Run) -> f64| median(runs.iter().map(pick).collect());
     let step = |number: usize| move |run: &Run| median(run.steps[number - WINDOW..number].to_vec());
     // The first run of each fills the page cache and makes its own folders.
-    for agent in [Agent::Steading, Agent::Codex, Agent::Pi, Agent::ClaudeBare] {
+    for agent in [Agent::Steading, CODEX, Agent::Pi, Agent::ClaudeBare] {
         repeat(agent, 1, 1, false)?;
     }
 
     table::heading("Agents");
     let start =
         |agent| Ok::<_, anyhow::Error>(figure(&repeat(agent, 1, 3 * RUNS, false)?, &|run| run.first_request));
-    table::compare(
-        "Start to first request, ms",
-        start(Agent::Steading)?,
-        "Codex",
-        start(Agent::Codex)?,
-        1.0 / 3.0,
-    );
+    table::compare("Start to first request, ms", start(Agent::Steading)?, "Codex", start(CODEX)?, 1.0 / 3.0);
     let (ours, pi) = (repeat(Agent::Steading, 500, RUNS, false)?, repeat(Agent::Pi, 500, RUNS, false)?);
     for number in [50, 500] {
         table::compare(
@@ -76,11 +82,8 @@ pub fn compare(scene: &Scene) -> Result<()> {
     table::compare("First request, bytes", ours[0].first_bytes as f64, "pi", pi[0].first_bytes as f64, 1.0);
 
     let peak = |agent| Ok::<_, anyhow::Error>(figure(&repeat(agent, 50, 3, true)?, &|run| run.peak_memory));
-    let peers = [
-        ("Codex", peak(Agent::Codex)?),
-        ("pi", peak(Agent::Pi)?),
-        ("Claude Code --bare", peak(Agent::ClaudeBare)?),
-    ];
+    let peers =
+        [("Codex", peak(CODEX)?), ("pi", peak(Agent::Pi)?), ("Claude Code --bare", peak(Agent::ClaudeBare)?)];
     let (leanest, theirs) = peers.into_iter().min_by(|a, b| a.1.total_cmp(&b.1)).context("no peer")?;
     table::compare(
         "Peak memory of the process tree, MiB",
@@ -168,6 +171,9 @@ impl Agent {
             "{self:?} made {} requests, then {status}: {errors}",
             arrivals.len()
         );
+        if self.works_on_a_copy() && !matches!(self, Self::Steading) {
+            time(scene.command(STEADING, folder).arg("apply"))?;
+        }
         let marker = folder.join("ran");
         ensure!(
             matches!(self, Self::Steading) || steps == 0 || std::fs::remove_file(marker).is_ok(),
@@ -182,14 +188,25 @@ impl Agent {
         })
     }
 
+    fn works_on_a_copy(self) -> bool {
+        use Housing::Ours;
+        matches!(self, Self::Steading | Self::Codex(Ours) | Self::Claude(Ours) | Self::Gemini(Ours))
+    }
+
     /// A peer's first command leaves a mark, to show that its calls really run.
     fn step(self, number: usize) -> Answer {
-        let command = if number == 1 && !matches!(self, Self::Steading) { "touch ran" } else { "true" };
+        let command = match self {
+            _ if number == 1 && !matches!(self, Self::Steading) => "touch ran",
+            // It ends a run that repeats one call.
+            Self::Gemini(_) => &format!("true {number}"),
+            _ => "true",
+        };
         let (tool, argument) = match self {
             Self::Steading => ("shell", "command"),
-            Self::Codex => ("exec_command", "cmd"),
+            Self::Codex(_) => ("exec_command", "cmd"),
+            Self::Gemini(_) => ("run_shell_command", "command"),
             Self::Pi => ("bash", "command"),
-            Self::ClaudeBare => ("Bash", "command"),
+            Self::ClaudeBare | Self::Claude(_) => ("Bash", "command"),
         };
         testkit::calls(&[(tool, json!({ argument: command }))])
     }
@@ -197,22 +214,51 @@ impl Agent {
     fn command(self, scene: &Scene, folder: &Path, url: &str, resumes: bool) -> Result<Command> {
         let (program, arguments): (_, &[&str]) = match self {
             Self::Steading => {
-                // A listed model's name, so that the table of prices is loaded as it would be.
-                let provider = format!("api = 'openai'\nbase_url = '{url}/v1'");
-                scene.write(
-                    "steading/config.toml",
-                    &format!("model = 'bench/gpt-5'\n[providers.bench]\n{provider}\n"),
-                )?;
+                scene.model("openai", url)?;
                 (STEADING, &[if resumes { "resume" } else { "run" }, "--max-steps", "9999"])
             }
-            Self::Codex => {
+            Self::Codex(Housing::Ours) => scene
+                .model("openai-responses", url)
+                .map(|()| (STEADING, &["exec", "--", "codex", "exec"][..]))?,
+            Self::Claude(Housing::Ours) => {
+                scene.model("anthropic", url).map(|()| (STEADING, &["exec", "--", "claude", "-p"][..]))?
+            }
+            Self::Gemini(Housing::Ours) => {
+                scene.model("gemini", url).map(|()| (STEADING, &["exec", "--", "gemini", "-p"][..]))?
+            }
+            Self::Claude(Housing::None) => ("claude", &["--dangerously-skip-permissions", "-p"]),
+            Self::Claude(Housing::ItsOwn) => (
+                "claude",
+                &[
+                    "--settings",
+                    r#"{"sandbox":{"enabled":true,"failIfUnavailable":true}}"#,
+                    "--dangerously-skip-permissions",
+                    "-p",
+                ],
+            ),
+            Self::Gemini(_) => {
+                let quiet = json!({
+                    "privacy": { "usageStatisticsEnabled": false },
+                    "security": { "auth": { "selectedType": "gemini-api-key" } },
+                });
+                scene.write("home/.gemini/settings.json", &quiet.to_string())?;
+                ("gemini", &["--model", "gpt-5", "--yolo", "--skip-trust", "-p"])
+            }
+            Self::Codex(housing) => {
                 let provider = format!("name = 'bench'\nbase_url = '{url}/v1'\nwire_api = 'responses'");
                 let quiet = "check_for_update_on_startup = false\nanalytics.enabled = false\nfeatures.plugins = false\nfeatures.apps = false";
                 let config = format!(
                     "model = 'bench'\nmodel_provider = 'bench'\n{quiet}\n[model_providers.bench]\n{provider}\n"
                 );
                 scene.write("home/.codex/config.toml", &config)?;
-                ("codex", &["exec", "--sandbox", "workspace-write"])
+                (
+                    "codex",
+                    &[
+                        "exec",
+                        "--sandbox",
+                        if housing == Housing::None { "danger-full-access" } else { "workspace-write" },
+                    ],
+                )
             }
             Self::Pi => {
                 let models = json!([{ "id": "bench", "contextWindow": 1_000_000 }]);
@@ -229,11 +275,14 @@ impl Agent {
         };
         let mut command = scene.command(program, folder);
         command.args((resumes && program != STEADING).then_some("--continue")).args(arguments).arg(TASK);
-        if matches!(self, Self::ClaudeBare) {
+        if program != STEADING {
             command.envs([
                 ("ANTHROPIC_BASE_URL", url),
                 ("ANTHROPIC_API_KEY", "x"),
                 ("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1"),
+                ("IS_SANDBOX", "1"),
+                ("GOOGLE_GEMINI_BASE_URL", url),
+                ("GEMINI_API_KEY", "x"),
             ]);
         }
         Ok(command)

@@ -3,6 +3,7 @@
 
 mod agents;
 mod commands;
+mod loops;
 mod memory;
 mod named;
 mod proxy;
@@ -23,6 +24,8 @@ const SECTIONS: &[(&str, Section)] = &[
     ("exec", commands::compare_exec),
     ("large", commands::large_repository),
     ("named", named::compare),
+    ("vendors", loops::compare_vendors),
+    ("loop", loops::compare_iterations),
     ("proxy", proxy::compare),
 ];
 

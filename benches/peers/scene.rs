@@ -37,6 +37,12 @@ impl Scene {
         Ok(fs_err::write(path, text)?)
     }
 
+    /// It has a listed model's name, so that the table of prices is loaded as it would be.
+    pub fn model(&self, api: &str, url: &str) -> Result<()> {
+        let provider = format!("[providers.bench]\napi = '{api}'\nbase_url = '{url}/v1'\n");
+        self.write("steading/config.toml", &format!("model = 'bench/gpt-5'\n{provider}"))
+    }
+
     /// Files of 0.1 to 8 KB, ten to a folder.
     pub fn repository(&self, name: &str, sources: usize, ignored: usize) -> Result<PathBuf> {
         let mut random = fastrand::Rng::with_seed(1);

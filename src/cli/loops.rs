@@ -66,3 +66,31 @@ pub struct Loop {
     #[command(flatten)]
     pub sandbox: SandboxFlags,
 }
+
+#[derive(Debug, Args)]
+#[command(group = ArgGroup::new("action").args(["detach", "once", "dry_run", "status", "stop"]))]
+pub struct Watch {
+    /// [default: `repositories` under [watch] in config.toml]
+    #[arg(value_name = "OWNER/NAME")]
+    pub repositories: Vec<String>,
+    /// Pass over all that has been asked so far
+    #[arg(long, conflicts_with_all = ["dry_run", "status", "stop"])]
+    pub skip_backlog: bool,
+    /// Leave it running
+    #[arg(long, short)]
+    pub detach: bool,
+    /// Look once, do what is asked, and end
+    #[arg(long)]
+    pub once: bool,
+    /// Only list what it would do
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Show whether it runs, and its latest requests
+    #[arg(long)]
+    pub status: bool,
+    /// Stop it; its next start goes on with the request at hand
+    #[arg(long)]
+    pub stop: bool,
+    #[arg(long, hide = true)]
+    pub supervise: bool,
+}

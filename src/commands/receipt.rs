@@ -35,6 +35,16 @@ struct Receipt {
 }
 
 pub fn show(home: &Home, store: &Store, session: &Session, json: bool) -> Result<()> {
+    let receipt = gather(home, store, session, true)?;
+    if json { Page::result().json(&receipt)?.show() } else { receipt.fill(Page::result()).show() }
+}
+
+/// As plain text, and without the address of the user's model.
+pub fn for_others(home: &Home, store: &Store, session: &Session) -> Result<String> {
+    Ok(gather(home, store, session, false)?.fill(Page::plain()).into_text())
+}
+
+fn gather(home: &Home, store: &Store, session: &Session, names_model: bool) -> Result<Receipt> {
     let (id, task, state) = (session.id.clone(), session.title.clone(), super::ls::state(home, session));
     let mut receipt = Receipt {
         session: id,
@@ -56,14 +66,14 @@ pub fn show(home: &Home, store: &Store, session: &Session, json: bool) -> Result
         .unwrap_or_default();
     receipt.files = changes.iter().map(|change| format!("{} {}", verb(change), change.path)).collect();
     store.read_audit(session, 0, |entry| {
-        receipt.add(entry);
+        receipt.add(entry, names_model);
         Ok(true)
     })?;
-    if json { Page::result().json(&receipt)?.show() } else { receipt.page().show() }
+    Ok(receipt)
 }
 
 impl Receipt {
-    fn add(&mut self, Entry { request, completion, .. }: Entry) {
+    fn add(&mut self, Entry { request, completion, .. }: Entry, names_model: bool) {
         let count =
             |section: &mut BTreeMap<String, usize>, line: String| *section.entry(line).or_default() += 1;
         let what = format!("{} {}", request.method, request.url);
@@ -71,7 +81,9 @@ impl Receipt {
             request.remedy.into_iter().for_each(|remedy| count(&mut self.remedies, remedy));
             return count(&mut self.denials, format!("{what}: {}", request.reason));
         }
-        count(&mut self.hosts, request.host);
+        if names_model || request.kind != Kind::Model {
+            count(&mut self.hosts, request.host);
+        }
         request.secrets.into_iter().for_each(|secret| count(&mut self.secrets, secret));
         let completion = completion.unwrap_or_default();
         self.tokens += completion.tokens.unwrap_or(0);
@@ -89,8 +101,7 @@ impl Receipt {
         }
     }
 
-    fn page(&self) -> Page {
-        let mut page = Page::result();
+    fn fill(&self, mut page: Page) -> Page {
         let mut section = |name: &str, mut lines: Vec<String>| {
             if let Some(more) = lines.len().checked_sub(LINES_OF_A_SECTION).filter(|&more| more > 0) {
                 lines.splice(LINES_OF_A_SECTION.., [format!("and {more} more")]);

@@ -58,7 +58,8 @@ impl<'a> Attempt<'a> {
             },
         };
         let (usual, order) = (&booking.config.loops, &entry.order);
-        let check = order.check.clone().or(own.loops.check).or(usual.check.clone());
+        let check =
+            order.check.clone().or(own.loops.check.or(usual.check.clone()).filter(|_| !order.is_single));
         let protect = [&usual.protect[..], &own.loops.protect, &order.protect].concat();
         ensure!(
             check.as_ref().is_none_or(|line| !line.trim().is_empty()),
@@ -79,8 +80,8 @@ impl<'a> Attempt<'a> {
     ) -> Result<u8> {
         let home = self.worker.booking().home;
         let title = self.charter.prompt.trim_start_matches(['#', ' ']).lines().next().unwrap_or("ralph");
-        let Some((mut running, mut signals)) = self.worker.start(store, &format!("loop: {title}")).await?
-        else {
+        let title = if self.entry.order.is_single { title.to_owned() } else { format!("loop: {title}") };
+        let Some((mut running, mut signals)) = self.worker.start(store, &title).await? else {
             return Ok(status::INTERRUPTED);
         };
         let (id, mut outrun) = (running.session.id().to_owned(), winner.subscribe());

@@ -28,7 +28,7 @@ pub struct Charter {
     /// From the loop's folder.
     pub plan: Option<String>,
     pub optional_sections: Vec<String>,
-    /// The line that ends the work, beside or in place of a status block.
+    /// The line that ends the work, beside or in place of a status block. With neither, any reply does.
     pub promise: Option<String>,
     pub takes_status: bool,
     pub agent: Option<String>,

@@ -51,7 +51,7 @@ impl<'a, 'b: 'a> Course<'a, 'b> {
             .as_ref()
             .map(|name| crate::named::Named::open(booking.home, name))
             .transpose()?;
-        let ground = Ground { running, named };
+        let ground = Ground { running, named, bases: Default::default() };
         let mut course = Self {
             remarks: attempt.entry.message.iter().map(|text| format!("The user says: {text}")).collect(),
             attempt,
@@ -168,7 +168,7 @@ impl<'a, 'b: 'a> Course<'a, 'b> {
             tasks: tasks.len(),
             open_tasks: open,
             plan: self.plan.clone().filter(|_| self.plan != self.tally.plan),
-            reply: (!self.attempt.worker.is_built_in())
+            reply: (!self.attempt.worker.is_built_in() || self.attempt.entry.order.is_single)
                 .then(|| format!("{:.LOGGED_REPLY_CHARACTERS$}", stint.reply.trim())),
             failure: stint.failure.clone(),
             was_denied: stint.was_denied,

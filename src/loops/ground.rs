@@ -1,12 +1,13 @@
 //! The workspace that a loop works on: its own copy, or a named sandbox's with its clones.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use wire::checkpoint::Stamp;
 use wire::path::RelativePath;
-use workspace::{Change, Checkpoint, Storage, Trial};
+use workspace::{Change, Checkpoint, KeptBase, Storage, Trial};
 
 use crate::named::{Named, take_turn};
 use crate::session::Running;
@@ -14,6 +15,8 @@ use crate::session::Running;
 pub struct Ground<'a> {
     pub running: &'a Running<'a>,
     pub named: Option<Named<'a>>,
+    /// By the clone's name.
+    pub bases: HashMap<Option<String>, KeptBase>,
 }
 
 /// Each repository's changes, with paths from the project's root.
@@ -29,9 +32,9 @@ impl Work {
     }
 }
 
-impl Ground<'_> {
+impl<'a> Ground<'a> {
     /// It is a checkpoint too.
-    pub async fn survey(&self) -> Result<Work> {
+    pub async fn survey(&mut self) -> Result<Work> {
         let (running, output) = (self.running, self.running.setting()?.output);
         let Some(named) = self.present()? else {
             let (storage, manifest) = (&running.session.storage, running.manifest()?);
@@ -41,7 +44,14 @@ impl Ground<'_> {
         let (turn, mut parts) = (take_turn(named.home, &named.name)?, Vec::new());
         for part in named.parts()? {
             let output = part.clone.is_none().then_some(output.as_path());
-            let mut checkpoint = part.storage.survey(&running.sandbox, output).await?;
+            let mut checkpoint = part
+                .storage
+                .survey_again(
+                    &running.sandbox,
+                    output,
+                    self.bases.entry(part.name().map(str::to_owned)).or_default(),
+                )
+                .await?;
             if let Some(name) = part.name() {
                 checkpoint.move_below(name)?;
                 checkpoint.commits.clear();
@@ -90,7 +100,7 @@ impl Ground<'_> {
     }
 
     /// It may have been renamed.
-    fn present(&self) -> Result<Option<Named<'_>>> {
+    fn present(&self) -> Result<Option<Named<'a>>> {
         self.named
             .as_ref()
             .map(|named| Named::with_id(named.home, &named.id).context("the sandbox has been removed"))

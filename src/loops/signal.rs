@@ -6,6 +6,9 @@ const OPENING: &str = "---RALPH_STATUS---";
 const CLOSING: &str = "---END_RALPH_STATUS---";
 
 pub fn is_given(reply: &str, charter: &Charter) -> bool {
+    if charter.promise.is_none() && !charter.takes_status {
+        return true;
+    }
     let lines = |text: &str| -> Vec<String> {
         let kept = text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with("```"));
         kept.map(str::to_owned).collect()
@@ -32,6 +35,7 @@ pub fn is_given(reply: &str, charter: &Charter) -> bool {
 pub fn instruction(charter: &Charter) -> String {
     match &charter.promise {
         Some(promise) => format!("Only when all is done, make {promise} the last line of your reply, alone."),
+        None if !charter.takes_status => String::new(),
         None => format!(
             "Only when all is done, end your reply with these three lines: `{OPENING}`, `EXIT_SIGNAL: true`, `{CLOSING}`."
         ),

@@ -88,6 +88,13 @@ impl<'a> Worker<'a> {
         let hired = Vendor::open(home, &name)?.hire(home, &booking.config, model)?;
         order.steps.iter().for_each(|most| hired.endpoint.limit_steps(most.get()));
         let ralph = is_real_ralph.then(|| ralph_command(order, charter, &name));
+        // ralph-claude-code installs itself there, and only a wrapper on the PATH.
+        let installed = home.account.home.join(".ralph");
+        if order.is_real_ralph && booking.flags.within.is_none() && installed.join("ralph_loop.sh").exists() {
+            let mount = installed.to_string_lossy().parse().map_err(anyhow::Error::msg)?;
+            booking.flags.mounts.retain(|other| *other != mount);
+            booking.flags.mounts.push(mount);
+        }
         Ok(Self::Outside(Box::new(Outsider {
             booking,
             hired,

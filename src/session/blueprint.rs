@@ -66,7 +66,10 @@ impl Blueprint {
         let mut options = Options { in_place: flags.in_place && !applies_at_end, ..choices.options(home) };
         options.foreign.extend_from_slice(foreign);
         let planning = Planning::start(&project, options);
-        let wiring = Wiring::new(home, config, root, &own, &flags.grants, searches).map_err(bad_usage)?;
+        let mut wiring = Wiring::new(home, config, root, &own, &flags.grants, searches).map_err(bad_usage)?;
+        if flags.is_offline {
+            wiring.go_offline();
+        }
         Ok(Self { project, planning, choices, pointers: own.pointers(&[]), applies_at_end, wiring, distrust })
     }
 

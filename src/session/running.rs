@@ -260,6 +260,7 @@ impl<'a> Running<'a> {
         if session.summary.work == store::Work::Unapplied
             && session.screen().gives_advice()
             && !matches!(ending, Ending::Paused)
+            && !session.summary.project.starts_with(&*crate::watcher::folder(session.home).to_string_lossy())
         {
             let advice = "Review them with `steading diff`, and keep them with `steading apply`.";
             session.screen().fresh_line().line(DIM, advice).show()?;

@@ -10,7 +10,7 @@ use crate::loops::{SIGNAL, TICK, iterations};
 use crate::rig::{Ran, Rig, assert_holds, wait_until, write};
 use crate::terminal::Terminal;
 
-fn has_run(request: &Request) -> bool {
+pub fn has_run(request: &Request) -> bool {
     request.json()["messages"].as_array().unwrap().last().unwrap()["role"] == "tool"
 }
 

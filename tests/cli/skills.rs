@@ -36,7 +36,10 @@ fn a_skill_as_people_save_it_works_and_a_broken_one_is_named_and_spares_the_rest
     );
     skill("folded/SKILL.md", "---\ndescription: >\n  Two\n  lines\n---\n");
     skill("bare/SKILL.md", "No front matter");
-    skill("bomb/SKILL.md", "---\ndescription: x\na:\n - &a [x, x]\n - [*a, *a]\n---\n");
+    skill(
+        "bomb/SKILL.md",
+        "---\ndescription: x\na:\n - &a [x, x]\n - [*a, *a, *a, *a, *a, *a, *a, *a, *a]\n---\n",
+    );
     skill("deep/SKILL.md", &format!("---\n{}x\n---\n", "- ".repeat(4000)));
     write(&rig.outside("private/SKILL.md"), "---\ndescription: Private words\n---\n");
     std::os::unix::fs::symlink(rig.outside("private"), rig.project.join(".claude/skills/linked")).unwrap();

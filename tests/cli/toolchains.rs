@@ -119,11 +119,12 @@ fn of_the_nix_store_only_the_closure_goes_in() {
     let script = "mkdir ../root; mount -t tmpfs none ../root; cd ../root; mkdir nix old
         for part in /*; do if [ $part = /nix ]; then :; elif [ -L $part ]; then cp -P $part .; elif [ -d $part ]; then mkdir .$part; mount --rbind $part .$part; fi; done
         PATH=$PATH:/usr/sbin pivot_root . old; cd $OLDPWD
-        nix-build ../packages.nix -o ~/profile --option sandbox false --option build-users-group '' --option substitute false > /dev/null
+        nix-build ../packages.nix -o ~/profile > /dev/null
         PATH=~/profile/bin:$PATH $STEADING exec sh -c 'tool; ls /nix/store | cut -d- -f2- | sort; touch /nix/store/*-needed 2> /dev/null || echo read-only'";
     write(&rig.outside("script"), script);
     rig.set("HOME", rig.home.clone());
     rig.set("PATH", "/usr/bin:/bin");
+    rig.set("NIX_CONFIG", "sandbox = false\nsubstitute = false\nbuild-users-group =\n");
     assert_eq!(
         rig.sh("unshare -rm bash -e ../script"),
         "from the closure\nneeded\nprofile\ntool\nread-only\n"

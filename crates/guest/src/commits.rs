@@ -28,11 +28,12 @@ impl Git<'_> {
             && self.git_dir().join("HEAD").exists()
     }
 
-    pub(crate) async fn tracked(&self) -> Result<Vec<RelativePath>> {
+    pub(crate) async fn tracked(&self, is_wanted: impl Fn(&[u8]) -> bool) -> Result<Vec<RelativePath>> {
         let listing = self.output(&["ls-files", "-z"], "").await?;
-        let paths =
-            listing.split(|&b| b == 0).map(|name| RelativePath::within(self.start.folder.as_ref(), name));
-        Ok(paths.flatten().collect())
+        let folder =
+            self.start.folder.as_ref().map_or(Vec::new(), |folder| [folder.as_bytes(), b"/"].concat());
+        let paths = listing.split(|&b| b == 0).map(|name| [&folder, name].concat());
+        Ok(paths.filter(|path| is_wanted(path)).flat_map(RelativePath::new).collect())
     }
 
     /// Sends the refs that moved, if any did, and the objects that the host lacks.

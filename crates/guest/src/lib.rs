@@ -12,6 +12,7 @@ mod processes;
 mod seccomp;
 mod sftp;
 mod ssh;
+mod stamps;
 mod survey;
 mod task;
 mod update;

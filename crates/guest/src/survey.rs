@@ -1,6 +1,7 @@
 //! Finds what changed in the workspace, and sends it to the host.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::cell::OnceCell;
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::PermissionsExt;
@@ -17,6 +18,7 @@ use worktree::{Kind, Visitor};
 
 use crate::commits::Git;
 use crate::processes::Processes;
+use crate::stamps;
 
 pub(crate) async fn run(survey: Survey, mut stream: Stream, processes: &Processes) -> io::Result<()> {
     let last = match report(&survey, &mut stream, processes).await {
@@ -28,18 +30,10 @@ pub(crate) async fn run(survey: Survey, mut stream: Stream, processes: &Processe
 
 async fn report(survey: &Survey, stream: &mut Stream, processes: &Processes) -> Result<()> {
     let root = Path::new(&survey.root);
-    let mut changes = Changes { repositories: &survey.repositories, ..Changes::new(root) };
-    while let batch = frame::receive::<Vec<Known>>(stream).await?
-        && !batch.is_empty()
-    {
-        for known in batch {
-            match known {
-                Known::Source(path, stamp) => drop(changes.unseen.insert(path, stamp)),
-                Known::Ignored(path, stamp) => drop(changes.ignored.insert(path, stamp)),
-            }
-        }
-    }
-
+    let mut buffer = Vec::new();
+    let known = Known::receive(stream, &mut buffer).await?;
+    let mut tracked = BTreeSet::new();
+    let unseen: HashMap<_, _> = known.sources.iter().copied().collect();
     for (index, start) in survey.repositories.iter().enumerate() {
         let folder = start.folder.as_ref().map_or(root.to_owned(), |folder| root.join(folder));
         let git = Git { folder, start, processes };
@@ -47,23 +41,45 @@ async fn report(survey: &Survey, stream: &mut Stream, processes: &Processes) -> 
             continue;
         }
         // Broken metadata must not cost the files too.
-        changes.tracked.extend(git.tracked().await.unwrap_or_default());
+        tracked.extend(git.tracked(|path| !unseen.contains_key(path)).await.unwrap_or_default());
         if let Err(error) = git.send_commits(index, stream).await {
             frame::send(stream, &Found::CommitsLost { repository: index, reason: format!("{error:#}") })
                 .await?;
         }
     }
 
-    if survey.is_partial {
-        for path in changes.unseen.keys().cloned().collect::<Vec<_>>() {
-            if root.join(&path).symlink_metadata().is_ok_and(|metadata| !metadata.is_dir()) {
-                changes.entry(&path, Kind::File, false);
-            }
-        }
-    } else {
-        worktree::walk(root, &survey.excludes, &mut changes)?;
+    let mut changes = Changes {
+        repositories: &survey.repositories,
+        sources: &known.sources,
+        unseen,
+        ignored: known.ignored.iter().copied().collect(),
+        tracked,
+        ..Changes::new(root)
+    };
+    let (walked, differing) = stamps::differing(root, &known.sources, || {
+        if survey.is_partial { Ok(()) } else { worktree::walk(root, &survey.excludes, &mut changes) }
+    });
+    walked?;
+    let mut deleted = Vec::new();
+    if !survey.is_partial {
+        deleted.extend(changes.unseen.keys().flat_map(|&path| RelativePath::new(path)));
     }
-    for path in changes.unseen.into_keys() {
+    for (path, stamp) in
+        differing.into_iter().filter(|(path, _)| survey.is_partial || !changes.unseen.contains_key(path))
+    {
+        // The walk may have made its folder readable since.
+        let path = RelativePath::new(path)?;
+        match root
+            .join(&path)
+            .symlink_metadata()
+            .ok()
+            .and_then(|found| Some((Stamp::of(&found), Mode::of(&found)?)))
+        {
+            Some((now, mode)) => changes.files.extend((now != stamp).then_some((path, mode))),
+            None => deleted.push(path),
+        }
+    }
+    for path in deleted {
         frame::send(stream, &Found::Deleted(path)).await?;
     }
     for (path, mode) in changes.files {
@@ -95,11 +111,14 @@ async fn report(survey: &Survey, stream: &mut Stream, processes: &Processes) -> 
 struct Changes<'a> {
     root: &'a Path,
     repositories: &'a [Repository],
-    /// Source files of the start that the walk has not met. Those left at its end were deleted.
-    unseen: BTreeMap<RelativePath, Stamp>,
+    sources: &'a [(&'a [u8], Stamp)],
+    /// The folders that hold them, once that is asked.
+    source_folders: OnceCell<HashSet<&'a [u8]>>,
+    /// Those that the walk has not met. Any left at its end were deleted.
+    unseen: HashMap<&'a [u8], Stamp>,
     /// What was ignored at the start stays so, whatever became of the rules.
-    ignored: BTreeMap<RelativePath, Option<Stamp>>,
-    /// What git now tracks counts, even where it is ignored.
+    ignored: HashMap<&'a [u8], Option<Stamp>>,
+    /// What git has come to track counts, even where it is ignored.
     tracked: BTreeSet<RelativePath>,
     keeps_ignored: bool,
     files: Vec<(RelativePath, Mode)>,
@@ -111,13 +130,27 @@ impl<'a> Changes<'a> {
         Self {
             root,
             repositories: &[],
-            unseen: BTreeMap::new(),
-            ignored: BTreeMap::new(),
+            sources: &[],
+            source_folders: OnceCell::new(),
+            unseen: HashMap::new(),
+            ignored: HashMap::new(),
             tracked: BTreeSet::new(),
             keeps_ignored: false,
             files: Vec::new(),
             left_out: Vec::new(),
         }
+    }
+
+    fn held_sources(&self, folder: &RelativePath) -> bool {
+        let folders = self.source_folders.get_or_init(|| {
+            let mut folders = HashSet::new();
+            for (path, _) in self.sources {
+                let ends = (0..path.len()).rev().filter(|&at| path[at] == b'/');
+                ends.take_while(|&end| folders.insert(&path[..end])).for_each(drop);
+            }
+            folders
+        });
+        folders.contains(folder.as_bytes())
     }
 }
 
@@ -131,13 +164,15 @@ impl Visitor for Changes<'_> {
     }
 
     fn entry(&mut self, path: &RelativePath, kind: Kind, ignored: bool) -> bool {
-        let at_start = self.ignored.get(path).copied();
+        if kind != Kind::Folder && self.unseen.remove(path.as_bytes()).is_some() {
+            return false;
+        }
+        let at_start = self.ignored.get(path.as_bytes()).copied();
         let is_inside_ignored = path.ancestors().any(|folder| self.ignored.contains_key(folder));
         let ignored = (ignored || at_start.is_some() || is_inside_ignored) && !self.keeps_ignored;
         if kind == Kind::Folder {
-            let holds_source = self.unseen.range(path.descendants()).next().is_some()
-                || self.tracked.range(path.descendants()).next().is_some();
-            if ignored && !holds_source {
+            if ignored && !self.held_sources(path) && self.tracked.range(path.descendants()).next().is_none()
+            {
                 if at_start.is_none() && !is_inside_ignored {
                     self.left_out.push(format!("{path}/"));
                 }
@@ -148,13 +183,11 @@ impl Visitor for Changes<'_> {
         }
 
         let Ok(metadata) = self.root.join(path).symlink_metadata() else { return false };
-        let stamp = Some(Stamp::of(&metadata));
-        let known = self.unseen.remove(path);
-        if known.is_none() && ignored && !self.tracked.contains(path) {
-            if at_start.flatten() != stamp && !is_inside_ignored {
+        if ignored && !self.tracked.contains(path) {
+            if at_start.flatten() != Some(Stamp::of(&metadata)) && !is_inside_ignored {
                 self.left_out.push(path.to_string());
             }
-        } else if known != stamp {
+        } else {
             self.files.extend(Mode::of(&metadata).map(|mode| (path.clone(), mode)));
         }
         false
@@ -162,7 +195,7 @@ impl Visitor for Changes<'_> {
 
     fn unreadable(&mut self, folder: &RelativePath, error: io::Error) -> io::Result<()> {
         // Carrying on would report its files as deleted.
-        if self.unseen.range(folder.descendants()).next().is_some() { Err(error) } else { Ok(()) }
+        if self.held_sources(folder) { Err(error) } else { Ok(()) }
     }
 }
 

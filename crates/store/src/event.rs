@@ -184,7 +184,7 @@ pub struct Iteration {
     pub open_tasks: usize,
     /// Its text, where that has changed.
     pub plan: Option<String>,
-    /// That of a vendor's agent, whose steps are not in the log.
+    /// Where the agent's steps are not in the log, or the reply is to be passed on.
     pub reply: Option<String>,
     pub failure: Option<String>,
     pub was_denied: bool,

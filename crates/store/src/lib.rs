@@ -6,6 +6,7 @@ mod event;
 mod grants;
 mod lineage;
 mod quirks;
+mod watching;
 
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
@@ -30,6 +31,7 @@ const MIGRATIONS: &[M<'_>] = &[
     M::up(include_str!("migrations/2.sql")),
     M::up(include_str!("migrations/3.sql")),
     M::up(include_str!("migrations/4.sql")),
+    M::up(include_str!("migrations/5.sql")),
 ];
 const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
 

@@ -3,10 +3,14 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::Metadata;
+use std::io;
 use std::os::unix::fs::MetadataExt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::frame::{self, Channel, Frame};
+use crate::limits::CHUNK_BYTES;
+use crate::link::Stream;
 use crate::path::RelativePath;
 
 /// The longest that Linux is built with.
@@ -89,12 +93,30 @@ impl std::fmt::Display for ObjectId {
     }
 }
 
-/// A path that was there at the start. An empty batch ends the list.
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Known {
-    Source(RelativePath, Stamp),
+/// The paths that were there at the start. JSON would take longer than looking at them all.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Known<'a> {
+    #[serde(borrow)]
+    pub sources: Vec<(&'a [u8], Stamp)>,
     /// Files have a stamp, so that a change which will not be kept can be reported.
-    Ignored(RelativePath, Option<Stamp>),
+    #[serde(borrow)]
+    pub ignored: Vec<(&'a [u8], Option<Stamp>)>,
+}
+
+impl<'a> Known<'a> {
+    pub async fn send(&self, stream: &mut Stream) -> io::Result<()> {
+        for piece in postcard::to_allocvec(self).map_err(io::Error::other)?.chunks(CHUNK_BYTES) {
+            frame::send_data(stream, Channel::Output, piece).await?;
+        }
+        frame::send(stream, &()).await
+    }
+
+    pub async fn receive(stream: &mut Stream, buffer: &'a mut Vec<u8>) -> io::Result<Self> {
+        while let Some(Frame::<()>::Data(_, piece)) = frame::receive_frame(stream).await? {
+            buffer.extend(piece);
+        }
+        postcard::from_bytes(buffer).map_err(io::Error::other)
+    }
 }
 
 /// Differs whenever a file was written, replaced or moved. No program can set a change time.

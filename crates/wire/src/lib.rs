@@ -70,7 +70,7 @@ pub enum Open {
     },
     /// Answered with a copy of this, as a tar stream.
     Take(OsString),
-    /// Then batches of [`checkpoint::Known`] from the host, and [`checkpoint::Found`] from the guest.
+    /// Then [`checkpoint::Known`] from the host, and [`checkpoint::Found`] from the guest.
     Checkpoint(checkpoint::Survey),
     Deliver(machine::Delivery),
     /// Answered with [`machine::Stamps`], for `files` below `root` and for git's metadata in `repositories`.

@@ -31,8 +31,8 @@ pub const ACK_TIMEOUT: Duration = Duration::from_secs(10);
 pub const CHECKPOINT_SILENCE: Duration = Duration::from_secs(120);
 pub const CHECKPOINT_BYTES: u64 = 16 * 1024 * MIB as u64;
 pub const CHECKPOINT_ENTRIES: usize = 500_000;
-/// Entries in one batch of known files. With the longest paths, fully escaped, it still fits a frame.
-pub const KNOWN_BATCH: usize = 256;
+/// Entries in one batch of delivered files. With the longest paths, fully escaped, it still fits a frame.
+pub const DELIVERY_BATCH: usize = 256;
 
 /// All that the agent adds to a conversation between two replies.
 pub const STEP_BYTES: usize = 64 * MIB;

@@ -1,18 +1,17 @@
 //! A path inside a workspace that is safe to act on, whoever named it.
 
 use std::borrow::Borrow;
-use std::ffi::OsStr;
+use std::ffi::{CString, OsStr};
 use std::fmt;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::limits;
 
 /// Relative, with no `.`, `..` or `.git` in it. The bytes need not be UTF-8.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(try_from = "Spelling", into = "Spelling")]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RelativePath(Vec<u8>);
 
 #[derive(Debug, thiserror::Error)]
@@ -99,27 +98,20 @@ impl fmt::Debug for RelativePath {
     }
 }
 
-#[derive(Serialize, Deserialize)]
-#[serde(untagged)]
-enum Spelling {
-    Text(String),
-    Bytes(Vec<u8>),
-}
-
-impl TryFrom<Spelling> for RelativePath {
-    type Error = UnsafePath;
-
-    fn try_from(spelling: Spelling) -> Result<Self, UnsafePath> {
-        match spelling {
-            Spelling::Text(text) => Self::new(text),
-            Spelling::Bytes(bytes) => Self::new(bytes),
+/// As text, or else as a list of bytes.
+impl Serialize for RelativePath {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match str::from_utf8(&self.0) {
+            Ok(text) => serializer.serialize_str(text),
+            Err(_) => serializer.serialize_bytes(&self.0),
         }
     }
 }
 
-impl From<RelativePath> for Spelling {
-    fn from(path: RelativePath) -> Self {
-        String::from_utf8(path.0).map_or_else(|error| Self::Bytes(error.into_bytes()), Self::Text)
+impl<'de> Deserialize<'de> for RelativePath {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        // It takes either form, and refuses a NUL as we do.
+        Self::new(CString::deserialize(deserializer)?).map_err(serde::de::Error::custom)
     }
 }
 

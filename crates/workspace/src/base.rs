@@ -17,6 +17,10 @@ use crate::restore::ALWAYS_ASK;
 use crate::storage::{self, Survives};
 use crate::{Applied, Checkpoint, Storage, remove_tree};
 
+/// It spares reading the base again while nothing has moved it.
+#[derive(Default)]
+pub struct KeptBase(Option<Stamp>, Manifest);
+
 impl Storage {
     /// Each repository that was cloned in the sandbox is a workspace of its own.
     pub fn of_clone(&self, name: &str) -> Self {
@@ -34,8 +38,21 @@ impl Storage {
 
     /// Takes a checkpoint of a workspace that goes on.
     pub async fn survey(&self, sandbox: &Sandbox, output: Option<&Path>) -> Result<Checkpoint> {
-        let mut manifest = self.base()?;
-        let checkpoint = self.take_checkpoint(&manifest, sandbox, output).await?;
+        self.survey_again(sandbox, output, &mut KeptBase::default()).await
+    }
+
+    pub async fn survey_again(
+        &self,
+        sandbox: &Sandbox,
+        output: Option<&Path>,
+        kept: &mut KeptBase,
+    ) -> Result<Checkpoint> {
+        let (stamp, KeptBase(kept_stamp, manifest)) =
+            (self.manifest_file().metadata().ok().map(|file| Stamp::of(&file)), kept);
+        if stamp.is_none() || *kept_stamp != stamp {
+            (*kept_stamp, *manifest) = (stamp.filter(|stamp| stamp.is_settled()), self.base()?);
+        }
+        let checkpoint = self.take_checkpoint(manifest, sandbox, output).await?;
         // Files that were only touched need not be read again.
         let mut same: HashMap<_, _> = checkpoint.stamps.iter().map(|(path, stamp)| (path, *stamp)).collect();
         checkpoint.changes.iter().for_each(|change| _ = same.remove(&change.path));
@@ -44,7 +61,7 @@ impl Storage {
                 .sources
                 .iter_mut()
                 .for_each(|source| source.2 = same.get(&source.0).copied().unwrap_or(source.2));
-            self.save_base(&manifest)?;
+            self.save_base(manifest)?;
         }
         self.forget_unused().map(|()| checkpoint)
     }

@@ -102,20 +102,21 @@ impl Storage {
         let mut stream = patiently(sandbox.open(&Open::Checkpoint(survey))).await?;
         let sources =
             manifest.sources.iter().filter(|source| only.is_none_or(|only| only.contains(&source.0)));
-        let sources: HashMap<_, _> = sources.map(|source| (&source.0, source)).collect();
-        let unknown = only.into_iter().flatten().filter(|path| !sources.contains_key(*path));
-        let ignored = manifest.ignored.iter().filter(|_| only.is_none());
-        let known: Vec<_> = (sources.values().map(|source| Known::Source(source.0.clone(), source.2)))
-            .chain(unknown.map(|&path| Known::Source(path.clone(), Stamp::NONE)))
-            .chain(ignored.map(|(path, stamp)| Known::Ignored(path.clone(), *stamp)))
-            .collect();
-        for batch in known.chunks(limits::KNOWN_BATCH).chain([&[][..]]) {
-            patiently(frame::send(&mut stream, &batch)).await?;
+        let by_path = || sources.clone().map(|source| (&source.0, source)).collect::<HashMap<_, _>>();
+        let mut known = Known::default();
+        if let Some(only) = only {
+            let sources = by_path();
+            let stamp = |path| sources.get(path).map_or(Stamp::NONE, |source| source.2);
+            known.sources.extend(only.iter().map(|path| (path.as_bytes(), stamp(path))));
+        } else {
+            known.sources.extend(manifest.sources.iter().map(|source| (source.0.as_bytes(), source.2)));
+            known.ignored.extend(manifest.ignored.iter().map(|(path, stamp)| (path.as_bytes(), *stamp)));
         }
+        patiently(known.send(&mut stream)).await?;
         if output.is_some() {
             remove_tree(&self.output())?;
         }
-        Intake::new(self, manifest, sources, only.is_some(), stream).run().await
+        Intake::new(self, manifest, by_path(), only.is_some(), stream).run().await
     }
 }
 

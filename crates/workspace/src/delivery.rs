@@ -78,7 +78,7 @@ async fn restamp(link: &Link, manifest: &mut Manifest) -> Result<()> {
     let mut files: Vec<_> = sources
         .chain(ignored.iter_mut().filter_map(|(path, stamp)| Some((&*path, stamp.as_mut()?))))
         .collect();
-    let mut batches = files.chunks_mut(limits::KNOWN_BATCH);
+    let mut batches = files.chunks_mut(limits::DELIVERY_BATCH);
     let mut repositories = &mut repositories[..];
     while let batch = batches.next().unwrap_or_default()
         && !(batch.is_empty() && repositories.is_empty())

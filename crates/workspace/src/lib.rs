@@ -34,6 +34,7 @@ mod sync;
 mod trial;
 
 pub use crate::apply::{Applied, Conflicts};
+pub use crate::base::KeptBase;
 pub use crate::change::Change;
 pub use crate::checkpoint::{Checkpoint, Commits};
 pub use crate::delivery::{Parcel, send_files, send_parcels};

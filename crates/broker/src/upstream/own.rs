@@ -3,13 +3,17 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use bytes::Bytes;
 use http::{HeaderMap, Request, Response, header};
+use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use url::Url;
 
 use super::{PrivateAddress, Reach, Upstream, whole_body};
 use crate::policy::place::Origin;
 
+const USER_AGENT: &str = concat!("steading/", env!("CARGO_PKG_VERSION"));
+const ANSWER_BYTES: usize = 64 << 20;
 const REDIRECTS: usize = 10;
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -17,7 +21,7 @@ impl Upstream {
     /// Follows redirects, and takes a login to no other place. `named` is what the user asked for: unless
     /// that is private, no server can lead this to a private address.
     pub async fn get(&self, url: &Url, mut headers: HeaderMap, named: &Url) -> Result<Response<Incoming>> {
-        headers.insert(header::USER_AGENT, concat!("steading/", env!("CARGO_PKG_VERSION")).try_into()?);
+        headers.insert(header::USER_AGENT, USER_AGENT.try_into()?);
         let mut url = url.clone();
         for _ in 0..REDIRECTS {
             ensure!(
@@ -43,6 +47,19 @@ impl Upstream {
             }
         }
         bail!("{} redirects more than {REDIRECTS} times", named.authority())
+    }
+
+    /// One exchange with a service that the user has configured.
+    pub async fn ask(&self, mut request: Request<Bytes>) -> Result<Response<Bytes>> {
+        request.headers_mut().insert(header::USER_AGENT, USER_AGENT.try_into()?);
+        let host = request.uri().host().unwrap_or_default().to_owned();
+        let asking = async {
+            let (head, body) = self.send(request.map(whole_body), Reach::Anywhere).await?.into_parts();
+            let body = Limited::new(body, ANSWER_BYTES).collect().await.map_err(anyhow::Error::from_boxed)?;
+            Ok(Response::from_parts(head, body.to_bytes()))
+        };
+        let answer = tokio::time::timeout(ANSWER_TIMEOUT, asking).await.context("no answer came").flatten();
+        answer.with_context(|| format!("could not reach {host}"))
     }
 
     async fn is_private(&self, url: &Url) -> bool {
