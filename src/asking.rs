@@ -112,6 +112,7 @@ impl Asker {
     async fn ask(&self, open: &OpenQuestion, session: &Session<'_>, person: &Person) -> Result<Answer> {
         let answer = match person {
             Person::Watching | Person::Away => self.ask_at_terminal(open, session).await?,
+            Person::Remote(talk) => talk.put(open).map(|()| None)?,
             Person::Chatting(desk) => {
                 let prompt = introduce(open, session.screen().fresh_line())?;
                 desk.reply(&prompt, |text| choice(text).is_some()).await.as_deref().and_then(choice)

@@ -17,14 +17,15 @@ use crate::named::calls::Visit;
 use crate::network::Wiring;
 use crate::provisions::Provisions;
 use crate::screen::{Live, footer};
-use crate::session::{Blueprint, Purpose, Running, Session};
+use crate::session::{Blueprint, Purpose, Running, Session, current_project};
 use crate::signals::{STOPPING, Signals};
-use crate::terminal;
 
 pub struct Booking<'a> {
     pub home: &'a Home,
     pub config: Config,
     pub flags: SandboxFlags,
+    /// Where that is not the one around the current folder.
+    pub project: Option<Project>,
     /// `None` until it has started.
     pub session: Option<String>,
     pub cost: Option<Dollars>,
@@ -35,7 +36,12 @@ pub struct Booking<'a> {
 
 impl<'a> Booking<'a> {
     pub fn new(home: &'a Home, flags: SandboxFlags, cost: Option<Dollars>, json: bool) -> Result<Self> {
-        Ok(Self { home, config: home.config()?, flags, session: None, cost, attempt: None, json })
+        Ok(Self { flags, cost, json, ..Self::with(home, home.config()?) })
+    }
+
+    pub fn with(home: &'a Home, config: Config) -> Self {
+        let (flags, project, session, cost, attempt) = Default::default();
+        Self { home, config, flags, project, session, cost, attempt, json: true }
     }
 
     /// For a session that is taken up again: its flags count beneath the new ones. Returns the name of its model.
@@ -56,6 +62,10 @@ impl<'a> Booking<'a> {
         if flags.in_place && !earlier.in_place {
             let what = format!("session {} works on a copy, so it cannot go on in place", session.id);
             return Err(bad_usage(problem(what, "`steading apply` brings its changes here")));
+        }
+        if let Some(agent) = crate::resident::agent_of(session) {
+            let hint = format!("`steading chat --agent {agent}` talks to it");
+            return Err(bad_usage(problem(format!("session {} is a resident agent's", session.id), hint)));
         }
         let around =
             |id: &String| Named::with_id(self.home, id).context("the session's sandbox has been removed");
@@ -106,7 +116,7 @@ impl<'a> Booking<'a> {
             blueprint.equip(Provisions { home: self.home, config: &self.config }).await?
         };
         let mut signals = Signals::catch(STOPPING)?;
-        let session = self.open(store, &blueprint.project, title).await?;
+        let session = self.open(self.home.store_in(store)?, &blueprint.project, title).await?;
         let started =
             Running::start(session, (blueprint, equipment), Some(purpose), &mut signals, status::FAILED);
         Ok(started.await?.map(|running| (running, signals)))
@@ -138,7 +148,8 @@ impl<'a> Booking<'a> {
         let mut project = named.record()?.project();
         let here = std::env::current_dir().ok().filter(|here| here.starts_with(&project.root));
         project.directory = here.unwrap_or(project.root.clone());
-        let (signals, session) = (Signals::catch(STOPPING)?, self.open(store, &project, title).await?);
+        let (signals, session) =
+            (Signals::catch(STOPPING)?, self.open(self.home.store_in(store)?, &project, title).await?);
         Ok((Running::join(session, &named, visiting, wiring, purpose)?, signals))
     }
 
@@ -154,9 +165,9 @@ impl<'a> Booking<'a> {
     }
 
     /// The session, new or taken over.
-    async fn open<'s>(
+    pub async fn open<'s>(
         &mut self,
-        store: &'s OnceCell<Store>,
+        store: &'s Store,
         project: &Project,
         title: Option<&str>,
     ) -> Result<Session<'s>>
@@ -167,7 +178,6 @@ impl<'a> Booking<'a> {
             Some((number, _)) => Live::among_others(self.json, number),
             None => Live::new(self.json, false),
         };
-        let store = self.home.store_in(store)?;
         let session = match &self.session {
             Some(id) => Session::claim(self.home, store, id)?.reopen(screen).await?,
             None => Session::create(self.home, store, project, title.unwrap_or_default(), screen)?,
@@ -177,7 +187,8 @@ impl<'a> Booking<'a> {
     }
 
     fn blueprint(&self, is_read_only: bool) -> Result<Blueprint> {
-        let mut blueprint = Blueprint::new(self.home, &self.config, &self.flags, true)?;
+        let project = self.project.clone().map_or_else(|| current_project(self.home), Ok)?;
+        let mut blueprint = Blueprint::of(self.home, &self.config, project, &self.flags, true, &[])?;
         self.adjust(&mut blueprint.wiring);
         if is_read_only {
             blueprint.forbid_changes().map_err(bad_usage)?;
@@ -189,6 +200,6 @@ impl<'a> Booking<'a> {
         wiring.cap(self.cost);
         wiring.budget = self.attempt.as_ref().map(|(_, budget)| budget.clone());
         // One terminal cannot take the questions of several at once.
-        wiring.has_person = terminal::has_person() && self.attempt.is_none();
+        wiring.has_person &= self.attempt.is_none();
     }
 }

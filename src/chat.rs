@@ -1,9 +1,9 @@
 //! `steading chat`. A sandbox starts with the first message and stays between turns, so what the agent has
 //! installed or left running is still there. It ends for whatever needs the session at rest.
 
-mod commands;
+pub mod commands;
 mod composer;
-mod console;
+pub mod console;
 mod sessions;
 
 use std::cell::OnceCell;
@@ -40,6 +40,9 @@ struct Chat<'a> {
 }
 
 pub async fn run(home: &Home, flags: cli::Chat, json: bool) -> Result<u8> {
+    if let Some(name) = &flags.resident {
+        return Box::pin(crate::resident::chat(name, flags.message, json)).await;
+    }
     let store = OnceCell::new();
     let lookup = Lookup { home, store: home.store_in(&store)? };
     let is_scripted = json || !terminal::has_person() || !screen::is_capable(std::io::stderr());
@@ -53,8 +56,15 @@ pub async fn run(home: &Home, flags: cli::Chat, json: bool) -> Result<u8> {
     engagement.check()?;
 
     let mut signals = Signals::catch(STOPPING)?;
-    let mut console =
-        (!is_scripted).then(|| anyhow::Ok(Console::open(&desk, sessions::history(&lookup)?)?)).transpose()?;
+    let mut console = (!is_scripted)
+        .then(|| {
+            anyhow::Ok(Console::open(
+                &desk,
+                <Command as clap::CommandFactory>::command(),
+                sessions::history(&lookup)?,
+            )?)
+        })
+        .transpose()?;
     let mut chat =
         Chat { home, store: &store, lookup, desk: desk.clone(), flags, json, engagement, running: None };
     chat.introduce()?;
@@ -279,7 +289,7 @@ impl<'a> Chat<'a> {
         footer::set(|panel| {
             panel.gauges = screen::panel::Gauges {
                 model: mind.model.name().to_owned(),
-                context_percent: mind.context_percent(),
+                context_percent: Some(mind.context_percent()),
                 cost: session.and_then(|session| session.cost),
                 changes: checkpoint
                     .map(|checkpoint| changed(checkpoint.changes.len(), checkpoint.commit_count(), true)),

@@ -2,6 +2,7 @@
 
 mod loops;
 mod named;
+mod residents;
 
 use std::ffi::OsString;
 use std::num::NonZeroU32;
@@ -15,6 +16,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::loops::{Loop, Watch};
 pub use self::named::{Attach, Cp, Down, Pair, Snapshot, Ssh, Supervise, Sync, Up};
+pub use self::residents::{Init, Preset, Search, Serve};
 use crate::config::Dollars;
 use crate::mount::NamedMount;
 
@@ -47,6 +49,12 @@ pub enum Command {
     Loop(Box<Loop>),
     /// Take work from GitHub: issues, pull requests and comments with the trigger word
     Watch(Watch),
+    /// Make a resident agent
+    Init(Init),
+    /// Keep the resident agents answering and acting on schedule
+    Serve(Serve),
+    /// Search what a resident agent has heard and said
+    Search(Search),
     /// Show a session's changes as a git patch
     Diff(Diff),
     /// Bring a session's changes and commits to the real folder
@@ -118,6 +126,10 @@ pub struct Run {
 pub struct Chat {
     /// What to say first
     pub message: Option<String>,
+    /// Talk to this resident agent instead, with its own settings
+    #[arg(long = "agent", value_name = "NAME")]
+    #[arg(conflicts_with_all = ["is_continued", "session", "AgentFlags", "backend", "within", "image", "in_place", "mounts", "include", "Grants"])]
+    pub resident: Option<String>,
     /// Go on with the latest conversation here
     #[arg(long = "continue", short = 'c')]
     pub is_continued: bool,

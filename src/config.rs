@@ -42,6 +42,9 @@ pub struct Config {
     #[serde(rename = "loop")]
     pub loops: Loops,
     pub watch: crate::watcher::Settings,
+    /// For a resident agent: its name, and the file that has these settings with its own laid over them.
+    #[serde(skip)]
+    pub resident: Option<(String, PathBuf)>,
 }
 
 #[derive(Debug, Clone, Default, Deserialize)]

@@ -155,12 +155,14 @@ impl<'a> Conversation<'a> {
                 transcript.note(text.clone());
                 Some(Event::Nudge { text })
             }
-            Request::Started(id) => Some(Event::ToolCall(
-                transcript
-                    .open_call(&id)
-                    .context("the agent ran a call that the model did not make")?
-                    .clone(),
-            )),
+            Request::Started(id) => {
+                let call =
+                    transcript.open_call(&id).context("the agent ran a call that the model did not make")?;
+                if let Person::Remote(talk) = self.stage.person {
+                    talk.show_progress(call);
+                }
+                Some(Event::ToolCall(call.clone()))
+            }
             Request::Finished(result) => {
                 transcript.add_result(result.clone()).context("the agent spoke out of turn")?;
                 Some(Event::ToolResult(result))
@@ -191,6 +193,12 @@ impl<'a> Conversation<'a> {
 
     async fn step(&mut self) -> Result<Next> {
         let limit = |reason| Ok(Next::End(TurnEnd::Stopped(Ending::Limit(reason))));
+        if let Some(talk) = self.stage.person.at_home().filter(|_| self.mind.steps > 0)
+            && let Some(text) = Box::pin(talk.write_back()).await?
+        {
+            self.log(Event::Nudge { text: text.clone() })?;
+            self.mind.transcript.note(text);
+        }
         let (steps, setting) =
             (self.limits.steps, if self.aside.is_some() { "agent.subagent_steps" } else { "--max-steps" });
         if self.mind.steps >= steps.get() {

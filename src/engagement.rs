@@ -14,6 +14,7 @@ use crate::conversation::{Conversation, LinkLost, Mind, Stage, TurnEnd, answer_t
 use crate::ending::{Ending, bad_usage, status};
 use crate::home::Home;
 use crate::person::Person;
+use crate::resident::Talk;
 use crate::session::{Purpose, Running};
 use crate::signals::Signals;
 use crate::skills::Skills;
@@ -96,7 +97,7 @@ impl<'a> Engagement<'a> {
         self.awaits_plan() && !message.and_then(|text| self.as_answer(text)).is_some_and(is_accepting)
     }
 
-    fn awaits_plan(&self) -> bool {
+    pub fn awaits_plan(&self) -> bool {
         self.booking.config.approval == Some(Approval::Review) && !self.mind.transcript.is_accepted
     }
 
@@ -111,7 +112,7 @@ impl<'a> Engagement<'a> {
 
     /// Returns whether there was anything to summarise.
     pub async fn compact(&mut self, running: &Running<'_>) -> Result<bool> {
-        let skills = Skills::read(self.booking.home, &running.project.root);
+        let skills = self.skills(running);
         self.conversation(running, &skills)?.compact(true).await
     }
 
@@ -150,19 +151,8 @@ impl<'a> Engagement<'a> {
             session.log(Event::Nudge { text: text.clone() })?;
             self.mind.transcript.note(text);
         }
-        if let Some(text) = message {
-            self.mind.steps = 0;
-            for event in self.as_answer(&text).unwrap_or_else(|| vec![Event::Message { text, steers: false }])
-            {
-                let opens_turn = matches!(event, Event::Message { .. });
-                let sequence = session.log(event.clone())?;
-                if opens_turn {
-                    session.storage.mark(sequence)?;
-                }
-                history::replay(&mut self.mind.transcript, event);
-            }
-        }
-        let skills = Skills::read(self.booking.home, &running.project.root);
+        message.map(|text| self.hear(running, text)).transpose()?;
+        let skills = self.skills(running);
         skills.complaints.iter().try_for_each(|complaint| session.warn(complaint.clone()))?;
         let (person, period) = (self.person.clone(), self.booking.config.agent.checkpoint_period());
         tokio::select! {
@@ -171,6 +161,26 @@ impl<'a> Engagement<'a> {
             failed = running.attend_questions(&person) => match failed? {},
             never = running.keep_saving(period) => match never {},
         }
+    }
+
+    /// Records a message, or the answer that it is. Returns the number of the event with its text.
+    pub fn hear(&mut self, running: &Running<'_>, text: String) -> Result<i64> {
+        let (session, mut first) = (&running.session, None);
+        self.mind.steps = 0;
+        for event in self.as_answer(&text).unwrap_or_else(|| vec![Event::Message { text, steers: false }]) {
+            let sequence = *first.get_or_insert(session.log(event.clone())?);
+            if matches!(event, Event::Message { .. }) {
+                session.storage.mark(sequence)?;
+            }
+            history::replay(&mut self.mind.transcript, event);
+        }
+        Ok(first.unwrap_or_default())
+    }
+
+    fn skills(&self, running: &Running<'_>) -> Skills {
+        self.person
+            .at_home()
+            .map_or_else(|| Skills::read(self.booking.home, &running.project.root), Talk::skills)
     }
 
     fn conversation<'s>(
@@ -189,7 +199,7 @@ impl<'a> Engagement<'a> {
         ))
     }
 
-    fn as_answer(&self, text: &str) -> Option<Vec<Event>> {
+    pub fn as_answer(&self, text: &str) -> Option<Vec<Event>> {
         answer_to(self.mind.transcript.unanswered()?, text, self.awaits_plan())
     }
 
@@ -217,8 +227,11 @@ impl<'a> Engagement<'a> {
             .transpose()?;
         let mut tools = self.booking.config.tools;
         tools.plan |= place.awaits_plan;
+        let residence = self.person.at_home().map(Talk::residence);
+        let instructions = residence.is_none().then(|| running.project.instructions());
         Ok(Task {
-            instructions: running.project.instructions().into_iter().chain(pointers).collect(),
+            instructions: instructions.into_iter().flatten().chain(pointers).collect(),
+            residence,
             tools,
             place,
             search,

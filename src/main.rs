@@ -19,6 +19,7 @@ mod network;
 mod person;
 mod project_file;
 mod provisions;
+mod resident;
 mod resources;
 mod screen;
 mod session;

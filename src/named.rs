@@ -23,6 +23,7 @@ use workspace::{Storage, remove_tree};
 
 pub use self::ports::Port;
 use self::record::Record;
+pub use self::snapshots::is_kept;
 use crate::ending::bad_usage;
 use crate::home::Home;
 use crate::session::{Lookup, Session, is_running};

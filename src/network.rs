@@ -23,7 +23,7 @@ use crate::vault::{Secrets, Vault};
 /// The name under which the search engine's key is granted.
 pub const SEARCH_SECRET: &str = "web-search";
 const NEEDED_VARIABLES: &[&str] = &["HOME", "LANG", "PATH", "SHELL", "TERM", "USER"];
-const DEFAULT_AGENT: &str = "default";
+pub const DEFAULT_AGENT: &str = "default";
 
 /// A gate before it has a session: everything is read and checked.
 pub struct Wiring {
@@ -41,7 +41,10 @@ pub struct Wiring {
 
 /// What the rules are made from, again whenever one of their files changes.
 struct Inputs {
+    agent: String,
     config_file: PathBuf,
+    /// Where its relative paths start.
+    base: PathBuf,
     vault: Vault,
     root: PathBuf,
     /// The last version that was trusted stays in force: a sandbox could edit away the deny rules.
@@ -66,8 +69,12 @@ impl Wiring {
         let mut secrets = [&flags.secrets[..], &project.secrets].concat();
         secrets.sort();
         secrets.dedup();
-        let (config_file, vault, allow) = (home.config_file(), Vault::of(home), flags.allow.clone());
+        let (agent, config_file) =
+            config.resident.clone().unwrap_or((DEFAULT_AGENT.into(), home.config_file()));
+        let (vault, allow) = (Vault::of(home), flags.allow.clone());
         let inputs = Inputs {
+            agent,
+            base: home.settings.clone(),
             config_file,
             vault,
             root: root.to_owned(),
@@ -103,7 +110,7 @@ impl Wiring {
             tariffs,
             caps,
             budget: None,
-            has_person: terminal::has_person(),
+            has_person: terminal::has_person() || config.resident.is_some(),
         })
     }
 
@@ -133,7 +140,7 @@ impl Wiring {
     pub fn open(self, home: &Home, session: &store::Session) -> Result<(Gate, mpsc::Receiver<Notice>)> {
         let Self { mut inputs, policy, upstream, values, tariffs, caps, budget, has_person } = self;
         let store = home.store()?;
-        let mut seen = inputs.stamp(&store);
+        let (mut seen, agent) = (inputs.stamp(&store), inputs.agent.clone());
         let reload = move |store: &Store| {
             let now = inputs.stamp(store);
             (std::mem::replace(&mut seen, now.clone()) != now).then(|| inputs.reload(store))
@@ -141,7 +148,7 @@ impl Wiring {
         Gate::open(GateSettings {
             store,
             session: session.clone(),
-            agent: DEFAULT_AGENT.into(),
+            agent,
             policy,
             upstream,
             reload: Box::new(reload),
@@ -213,8 +220,7 @@ impl Inputs {
             _ => {}
         }
         let config = Config::load(&self.config_file)?;
-        let base = self.config_file.parent().context("the config has no folder")?;
-        Ok((self.policy(&config, &self.stored()?)?, config.upstream(base)))
+        Ok((self.policy(&config, &self.stored()?)?, config.upstream(&self.base)))
     }
 }
 

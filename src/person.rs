@@ -7,6 +7,7 @@ use std::rc::Rc;
 use anyhow::Result;
 
 pub use self::desk::{Desk, Input, echo};
+use crate::resident::Talk;
 use crate::screen::BOLD;
 use crate::session::Session;
 use crate::terminal;
@@ -19,11 +20,24 @@ pub enum Person {
     Chatting(Rc<Desk>),
     /// The work must not wait for them. They may still answer the gate's questions.
     Away,
+    /// In a chat with a resident agent. A question ends the turn, and their next message answers it.
+    Remote(Rc<Talk>),
 }
 
 impl Person {
     pub fn is_there(&self) -> bool {
-        !matches!(self, Self::Away) && terminal::has_person()
+        !matches!(self, Self::Away | Self::Remote(_)) && terminal::has_person()
+    }
+
+    /// Unless the talk is about a project.
+    pub fn at_home(&self) -> Option<&Talk> {
+        if let Self::Remote(talk) = self
+            && talk.is_at_home()
+        {
+            Some(talk)
+        } else {
+            None
+        }
     }
 
     /// What was typed while the agent worked.

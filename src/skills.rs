@@ -52,20 +52,30 @@ enum Place {
 impl Skills {
     /// Of two with one name, the project's beats the agent's, which beats the user's, which beats ours.
     pub fn read(home: &Home, root: &Path) -> Self {
+        let own = ["skills", "agents/default/skills"].map(|folder| (home.settings.join(folder), None));
+        Self::from(
+            own.into_iter().chain(PROJECT_FOLDERS.map(|folder| (root.join(folder), Some(root)))),
+            |_| true,
+        )
+    }
+
+    /// A shelf with a root is in the workspace. `is_wanted` is asked of each skill's folder.
+    pub fn from<'a>(
+        shelves: impl Iterator<Item = (PathBuf, Option<&'a Path>)>,
+        is_wanted: impl Fn(&Path) -> bool,
+    ) -> Self {
         let built_in = BUILT_IN.iter().flat_map(|text| front_matter::parse(text, "", Place::BuiltIn));
         let mut all = Self {
             skills: built_in.map(|skill| (skill.name.clone(), skill)).collect(),
             complaints: Vec::new(),
             is_delivered: Cell::new(false),
         };
-        let own = ["skills", "agents/default/skills"].map(|folder| (home.settings.join(folder), None));
-        for (folder, root) in
-            own.into_iter().chain(PROJECT_FOLDERS.map(|folder| (root.join(folder), Some(root))))
-        {
+        for (folder, root) in shelves {
             let mut folders: Vec<_> =
                 folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).collect();
             folders.retain(|folder| {
                 folder.is_dir()
+                    && is_wanted(folder)
                     && !folder.file_name().unwrap_or_default().as_encoded_bytes().starts_with(b".")
             });
             folders.sort();

@@ -7,6 +7,7 @@ mod loops;
 mod memory;
 mod named;
 mod proxy;
+mod residents;
 mod scene;
 mod table;
 mod vms;
@@ -26,6 +27,7 @@ const SECTIONS: &[(&str, Section)] = &[
     ("named", named::compare),
     ("vendors", loops::compare_vendors),
     ("loop", loops::compare_iterations),
+    ("residents", residents::compare),
     ("proxy", proxy::compare),
 ];
 

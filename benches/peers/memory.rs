@@ -14,7 +14,7 @@ pub fn peak_until_exit(child: &mut std::process::Child) -> std::io::Result<f64> 
 }
 
 /// In MiB: the sum of their resident sizes, in which a shared page counts once for each.
-fn of_tree(root: u32) -> f64 {
+pub fn of_tree(root: u32) -> f64 {
     tree(root).into_iter().map(|pid| number(pid, "status", "VmRSS:")).sum::<u64>() as f64 / 1024.0
 }
 

@@ -52,10 +52,10 @@ pub(super) enum Command {
     Quit,
 }
 
-pub(super) fn parse(text: &str) -> Result<Command> {
+pub fn parse<T: Parser>(text: &str) -> Result<T> {
     let mut words: Vec<_> = text.trim_start_matches('/').split_whitespace().map(str::to_owned).collect();
     words.iter_mut().take(1).for_each(|name| *name = name.to_lowercase());
-    Command::try_parse_from(words).map_err(|error| {
+    T::try_parse_from(words).map_err(|error| {
         let what = match error.kind() {
             clap::error::ErrorKind::InvalidSubcommand => format!("there is no command {text}"),
             _ => {
@@ -71,19 +71,23 @@ pub(super) fn interrupts(input: &Input) -> bool {
     matches!(input, Input::Command(text) if matches!(parse(text), Ok(Command::Rewind(_) | Command::Quit)))
 }
 
-pub(super) fn starting_with(typed: &str) -> Vec<(String, String)> {
+pub fn starting_with(menu: &clap::Command, typed: &str) -> Vec<(String, String)> {
     let described = |command: &clap::Command| {
         (format!("/{}", command.get_name()), command.get_about().map(ToString::to_string).unwrap_or_default())
     };
     if !typed.starts_with('/') {
         return Vec::new();
     }
-    Command::command().get_subcommands().map(described).filter(|(name, _)| name.starts_with(typed)).collect()
+    menu.get_subcommands()
+        .filter(|command| !command.is_hide_set())
+        .map(described)
+        .filter(|(name, _)| name.starts_with(typed))
+        .collect()
 }
 
 /// For a command that is being typed.
-pub(super) fn hint(typed: &str) -> Option<String> {
-    match &starting_with(typed.split(' ').next()?)[..] {
+pub(super) fn hint(menu: &clap::Command, typed: &str) -> Option<String> {
+    match &starting_with(menu, typed.split(' ').next()?)[..] {
         [] => None,
         [(name, about)] => Some(format!("  {name}  {about}")),
         several => Some(several.iter().fold(" ".to_owned(), |names, (name, _)| format!("{names} {name}"))),
@@ -92,7 +96,7 @@ pub(super) fn hint(typed: &str) -> Option<String> {
 
 pub(super) fn help() -> Result<()> {
     let mut page = Page::progress();
-    for (name, about) in starting_with("/") {
+    for (name, about) in starting_with(&Command::command(), "/") {
         page.put(BOLD, &format!("  {name:<11}")).line(PLAIN, &about);
     }
     page.line(PLAIN, "");

@@ -23,9 +23,10 @@ const ENTER_MODES: &str = "\x1b[?2004h\x1b[>1u";
 const LEAVE_MODES: &str = "\x1b[<u\x1b[?2004l";
 const LEAVING_HINT: &str = "  Ctrl-C again leaves.";
 
-pub(super) struct Console<'a> {
+pub struct Console<'a> {
     desk: &'a Desk,
     composer: Composer,
+    menu: clap::Command,
     /// The desk's count when the message was begun.
     showings: u64,
     is_leaving: bool,
@@ -38,14 +39,15 @@ struct Modes {
 }
 
 impl<'a> Console<'a> {
-    pub(super) fn open(desk: &'a Desk, history: Vec<String>) -> io::Result<Self> {
+    pub fn open(desk: &'a Desk, menu: clap::Command, history: Vec<String>) -> io::Result<Self> {
         let (modes, composer) = (Some(Modes::enter()?), Composer::new(history));
-        let console = Self { desk, composer, showings: 0, is_leaving: false, _footer: footer::show(), modes };
+        let console =
+            Self { desk, composer, menu, showings: 0, is_leaving: false, _footer: footer::show(), modes };
         console.show();
         Ok(console)
     }
 
-    pub(super) async fn attend(&mut self) -> Result<Infallible> {
+    pub async fn attend(&mut self) -> Result<Infallible> {
         let mut events = EventStream::new();
         loop {
             tokio::select! {
@@ -92,7 +94,9 @@ impl<'a> Console<'a> {
             (KeyCode::Up, _) if is_empty && let Some(input) = self.desk.take_back() => {
                 self.composer.replace(input.text());
             }
-            (KeyCode::Tab, _) if let [(name, _)] = &commands::starting_with(&self.composer.text())[..] => {
+            (KeyCode::Tab, _)
+                if let [(name, _)] = &commands::starting_with(&self.menu, &self.composer.text())[..] =>
+            {
                 self.composer.replace(&format!("{name} "));
             }
             _ => {
@@ -116,8 +120,11 @@ impl<'a> Console<'a> {
     }
 
     fn show(&self) {
-        let hint =
-            if self.is_leaving { Some(LEAVING_HINT.into()) } else { commands::hint(&self.composer.text()) };
+        let hint = if self.is_leaving {
+            Some(LEAVING_HINT.into())
+        } else {
+            commands::hint(&self.menu, &self.composer.text())
+        };
         footer::set(|panel| {
             (panel.input, panel.cursor, panel.hint) =
                 (self.composer.lines().to_vec(), self.composer.cursor(), hint);
@@ -139,7 +146,7 @@ impl Drop for Modes {
     }
 }
 
-pub(super) async fn read_script(desk: &Desk) -> Result<Infallible> {
+pub async fn read_script(desk: &Desk) -> Result<Infallible> {
     let mut lines = BufReader::new(tokio::io::stdin()).lines();
     loop {
         desk.until_wanted().await;

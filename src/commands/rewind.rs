@@ -63,7 +63,7 @@ pub async fn fork(home: &Home, flags: Fork, json: bool) -> Result<String> {
 }
 
 /// Returns what to tell the person.
-fn rewind(session: &mut Session<'_>, turns: usize) -> Result<String> {
+pub fn rewind(session: &mut Session<'_>, turns: usize) -> Result<String> {
     let mut openings = Vec::new();
     session.store.read_lineage(&session.summary, &["message"], |sequence, event| {
         if let Event::Message { text, steers: false } = event {
@@ -111,7 +111,7 @@ fn rewind(session: &mut Session<'_>, turns: usize) -> Result<String> {
     ))
 }
 
-fn undo(session: &mut Session<'_>) -> Result<String> {
+pub fn undo(session: &mut Session<'_>) -> Result<String> {
     // Once the conversation has gone on, this would drop that in turn.
     match session.store.latest(&session.summary, &["rewound", "message"])? {
         Some((sequence, Event::Rewound { .. })) => {
@@ -121,7 +121,7 @@ fn undo(session: &mut Session<'_>) -> Result<String> {
     }
 }
 
-fn undo_summary(session: &Session<'_>) -> Result<String> {
+pub fn undo_summary(session: &Session<'_>) -> Result<String> {
     let compaction = history::transcript(session.store, &session.summary)?
         .1
         .context("the conversation has not been compacted")?;
@@ -130,6 +130,10 @@ fn undo_summary(session: &Session<'_>) -> Result<String> {
 }
 
 fn go_back(session: &mut Session<'_>, to: i64, turns: usize) -> Result<()> {
+    // Its other conversations share its files.
+    if crate::resident::agent_of(&session.summary).is_some() {
+        return session.log(Event::Rewound { to, turns }).and_then(|_| session.store.sync());
+    }
     if session.summary.within.is_some() {
         return Err(problem(
             "the session works in a named sandbox, whose files are not its alone",

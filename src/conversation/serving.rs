@@ -93,6 +93,9 @@ impl Conversation<'_> {
                     Err(refusal) => served(call.result(Err(refusal))),
                 }
             }
+            [call] if let Some(talk) = self.stage.person.at_home() => {
+                served(call.result(talk.serve(call, self.task.place.awaits_plan).await))
+            }
             _ => anyhow::bail!("the agent spoke out of turn"),
         }
     }

@@ -98,7 +98,8 @@ impl Conversation<'_> {
     }
 
     fn tools_for(&self, wanted: Option<Vec<String>>) -> Result<Tools> {
-        let inherited = Tools { ask: false, plan: false, subagent: false, ..self.task.tools };
+        let [ask, plan, subagent, send, react, schedule] = [false; 6];
+        let inherited = Tools { ask, plan, subagent, send, react, schedule, ..self.task.tools };
         let Some(wanted) = wanted else { return Ok(inherited) };
         let mut tools = Tools::all(false);
         for name in wanted {

@@ -22,7 +22,7 @@ use crate::provisions::Provisions;
 pub const BEFORE_RESTORE: &str = "before-restore";
 
 /// Of what is in a bubblewrap sandbox's own folder.
-pub(super) fn is_kept(entry: &DirEntry) -> bool {
+pub fn is_kept(entry: &DirEntry) -> bool {
     entry
         .file_name()
         .to_str()

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use broker::policy::{Mode, Rule};
 use broker::{Gate, Notice};
-use sandbox::{NoOverlays, Sandbox, Spec};
+use sandbox::{Sandbox, Spec};
 use store::Event;
 use tokio::io::AsyncReadExt;
 use tokio::sync::{broadcast, mpsc, oneshot};
@@ -135,14 +135,7 @@ async fn start(named: &Named<'static>, is_brief: bool) -> Result<(Rc<Supervisor>
         named.spec(Provisions { home, config: &home.config().unwrap_or_default() }, &record).await?;
     let (proxy, gate, mut notices) = open_gate(&session, wiring, &mut spec)?;
     gate.set_person_away(true);
-    let launched = match spec.launch() {
-        Err(error) if error.is::<NoOverlays>() && spec.image.is_none() => {
-            spec.overlays = false;
-            spec.launch()
-        }
-        launched => launched,
-    };
-    let mut sandbox = launched?.connect(&spec).await?;
+    let mut sandbox = spec.launch_somehow()?.connect(&spec).await?;
     proxy.attend(sandbox.connections.take());
 
     let (listener, (chores, wanted)) = (background::listen(&named.folder())?, mpsc::channel(1));
@@ -229,14 +222,8 @@ impl Named<'_> {
         let (launch, storage) = (&record.launch, self.storage());
         let image = record.image_id().map(|id| provisions.shelf().open(id)).transpose()?;
         let equipment = provisions.equip_with(launch.backend, image, launch.resources).await?;
-        let mut spec = self.home.bare_sandbox(equipment, &storage)?;
         let named = launch.mounts.iter().filter(|mount| mount.source.exists()).cloned();
-        spec.mounts = storage.lasting_mounts(&record.root)?.into_iter().chain(named).collect();
-        (spec.directory, spec.overlays, spec.is_lasting) = (record.root.clone(), true, true);
-        // An overlay's work folder serves once, and nothing in /run may outlast a start.
-        let leftovers =
-            spec.folder.read_dir().into_iter().flatten().flatten().filter(|entry| !snapshots::is_kept(entry));
-        leftovers.into_iter().try_for_each(|entry| remove_tree(&entry.path())).map(|()| spec)
+        self.home.lasting_sandbox(equipment, &storage, &record.root, named)
     }
 }
 

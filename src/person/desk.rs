@@ -109,16 +109,27 @@ impl Desk {
 
     /// Shows that `work` goes on, and drops it if the person interrupts.
     pub async fn attend<T>(&self, doing: &'static str, work: impl Future<Output = T>) -> Option<T> {
-        footer::set(|panel| (panel.doing, panel.busy_since) = (doing, Some(Instant::now())));
-        self.busy.notify_one();
+        self.show_busy(Some((doing, Instant::now())));
         let done = tokio::select! {
             biased;
-            () = self.interruption.notified() => None,
+            () = self.until_interrupted() => None,
             done = work => Some(done),
         };
-        footer::set(|panel| panel.busy_since = None);
-        footer::redraw();
+        self.show_busy(None);
         done
+    }
+
+    /// With what, and since when.
+    pub fn show_busy(&self, busy: Option<(&'static str, Instant)>) {
+        footer::set(|panel| {
+            panel.doing = busy.map_or(panel.doing, |(doing, _)| doing);
+            panel.busy_since = busy.map(|(_, since)| panel.busy_since.unwrap_or(since));
+        });
+        if busy.is_some() { self.busy.notify_one() } else { footer::redraw() }
+    }
+
+    pub async fn until_interrupted(&self) {
+        self.interruption.notified().await;
     }
 
     pub async fn until_busy(&self) {

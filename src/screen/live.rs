@@ -75,7 +75,7 @@ impl Live {
 
     pub fn set_context(&mut self, percent: u64) {
         self.context = percent;
-        footer::set(|panel| panel.gauges.context_percent = percent);
+        footer::set(|panel| panel.gauges.context_percent = Some(percent));
     }
 
     /// A session goes on when its screen is gone: the log has everything.

@@ -41,7 +41,7 @@ pub struct Panel {
 #[derive(Default)]
 pub struct Gauges {
     pub model: String,
-    pub context_percent: u64,
+    pub context_percent: Option<u64>,
     pub cost: Option<f64>,
     pub changes: Option<String>,
 }
@@ -136,13 +136,13 @@ impl Gauges {
     /// The model's name gives way to the numbers.
     fn line(&self, columns: usize) -> String {
         let parts = [
-            Some(format!("{}% context", self.context_percent)),
+            self.context_percent.map(|percent| format!("{percent}% context")),
             self.cost.map(dollars),
             self.changes.clone(),
         ];
         let numbers = parts.into_iter().flatten().collect::<Vec<_>>().join(" · ");
         let room = columns.saturating_sub(numbers.chars().count() + 5).max(8);
-        format!("  {} · {numbers}", fitted(&self.model, room))
+        format!("  {} · {numbers}", fitted(&self.model, room)).trim_end_matches(" · ").to_owned()
     }
 }
 

@@ -1,11 +1,11 @@
 //! A sandbox before anything of it exists.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use sandbox::vm::Vm;
-use sandbox::{Access, Spec};
+use sandbox::{Access, Mount, Spec};
 use workspace::{Options, Planning, Project, Storage};
 
 use super::{Choices, current_project};
@@ -101,6 +101,28 @@ impl Blueprint {
 }
 
 impl Home {
+    /// One that starts again and again on the same files, with its workspace at `root`.
+    pub fn lasting_sandbox(
+        &self,
+        equipment: Equipment,
+        storage: &Storage,
+        root: &Path,
+        mounts: impl IntoIterator<Item = Mount>,
+    ) -> Result<Spec> {
+        let mut spec = self.bare_sandbox(equipment, storage)?;
+        spec.mounts = storage.lasting_mounts(root)?.into_iter().chain(mounts).collect();
+        (spec.directory, spec.overlays, spec.is_lasting) = (root.to_owned(), true, true);
+        // An overlay's work folder serves once, and nothing in /run may outlast a start.
+        let mut leftovers = spec
+            .folder
+            .read_dir()
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter(|entry| !crate::named::is_kept(entry));
+        leftovers.try_for_each(|entry| workspace::remove_tree(&entry.path())).map(|()| spec)
+    }
+
     /// A sandbox with nothing of a project in it yet.
     pub fn bare_sandbox(
         &self,
@@ -121,6 +143,7 @@ impl Home {
             network: sandbox::Network::default(),
             image,
             is_lasting: false,
+            executables: None,
             vm: vm.map(|vm| Vm { disk: storage.disk(), ..vm }),
         })
     }

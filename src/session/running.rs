@@ -47,31 +47,47 @@ pub struct Running<'a> {
 enum Tenure {
     /// With the project's root, as the guest sees it.
     Own(Box<Spec>, PathBuf),
-    /// A named sandbox, which goes on afterwards.
+    /// A named sandbox or a resident agent's, which goes on afterwards.
     Visit(Setting),
 }
 
 impl<'a> Running<'a> {
-    /// The session's own gate serves only its model. All else passes the sandbox's.
     pub fn join(
-        mut session: Session<'a>,
+        session: Session<'a>,
         named: &Named<'_>,
-        visiting: Visiting,
+        mut visiting: Visiting,
         wiring: Wiring,
         purpose: Purpose,
     ) -> Result<Self> {
-        let (Visiting { sandbox, mut setting, notices }, record) = (visiting, named.record()?);
-        session.store.lodge(&mut session.summary, &named.id)?;
-        session.begin(setting.backend, Some(purpose), false)?;
+        let record = named.record()?;
         let project = Project { directory: session.summary.folder.clone().into(), ..record.project() };
-        setting.directory = project.directory.clone();
+        visiting.setting.directory = project.directory.clone();
+        let (is_repository, pointers) =
+            (project.root.join(".git").exists(), record.project_file()?.pointers(&record.clones));
+        Ok(Self {
+            is_repository,
+            pointers,
+            ..Self::visit(session, (&named.id, project), visiting, wiring, purpose)?
+        })
+    }
+
+    /// In the sandbox with this id. The session's own gate serves only its model; all else passes the sandbox's.
+    pub fn visit(
+        mut session: Session<'a>,
+        (id, project): (&str, Project),
+        Visiting { sandbox, setting, notices }: Visiting,
+        wiring: Wiring,
+        purpose: Purpose,
+    ) -> Result<Self> {
+        session.store.lodge(&mut session.summary, id)?;
+        session.begin(setting.backend, Some(purpose), false)?;
         Ok(Self {
             gate: wiring.open(session.home, &session.summary)?.0,
             session,
             sandbox,
             tenure: Tenure::Visit(setting),
-            is_repository: project.root.join(".git").exists(),
-            pointers: record.project_file()?.pointers(&record.clones),
+            is_repository: false,
+            pointers: None,
             project,
             asker: Asker::of_supervisor(notices).into(),
             filling: None.into(),

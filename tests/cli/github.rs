@@ -258,8 +258,7 @@ fn conform(request: &Request, url: &Url, status: u16, answer: &Value) -> Result<
     };
     let paths = DESCRIPTION.as_ref().unwrap()["paths"].as_object().unwrap();
     let template = paths.keys().filter(fits).min_by_key(|template| template.matches('{').count());
-    let operation = &paths[template.ok_or(format!("{url} is unknown"))?]
-        [if request.body.is_empty() { "get" } else { "post" }];
+    let operation = &paths[template.ok_or(format!("{url} is unknown"))?][request.method.to_lowercase()];
     let parameters = operation["parameters"].as_array().ok_or(format!("{url} does not take that method"))?;
     for (name, value) in url.query_pairs() {
         let known = parameters.iter().map(resolved).find(|parameter| parameter["name"] == *name);

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use wire::conversation::Task;
+use wire::conversation::{Place, Task};
 
 const CONDUCT: &str = "\
 You are a software engineer working alone on a task, in the user's project. Nobody is watching, so \
@@ -25,7 +25,10 @@ pub(crate) fn system(task: &Task) -> String {
     } else {
         "A reply without a tool call ends your work"
     };
-    let mut prompt = format!("{CONDUCT}- {ending}. In it, {REPORT}\n\n");
+    let mut prompt = match &task.residence {
+        Some(residence) => format!("{}\n\n{ending}, and is your answer. ", residence.system),
+        None => format!("{CONDUCT}- {ending}. In it, {REPORT}\n\n"),
+    };
     if task.is_subagent {
         prompt += "Another agent gave you this task, and sees only that last report, so make it complete and short. ";
     } else if place.awaits_plan {
@@ -46,21 +49,10 @@ pub(crate) fn system(task: &Task) -> String {
     } else {
         "There is no network, so build offline. "
     };
-    prompt += if place.in_place {
-        "You work in the real project folder. "
-    } else {
-        "You work on a private copy of the project. The user reviews your changes afterwards, except those \
-         to ignored files, which are lost. "
-    };
-    if place.is_repository {
-        prompt += "It is a git repository; commit only when asked to. ";
+    if task.residence.is_none() {
+        prompt += &project(place);
     }
-    let _ = write!(
-        prompt,
-        "Put reports and other files that do not belong in the project in {}.\n\n\
-         Working directory: {}\nDate: {}\n",
-        place.output, place.directory, place.date
-    );
+    let _ = write!(prompt, "\n\nWorking directory: {}\nDate: {}\n", place.directory, place.date);
     for (variable, rules) in &place.secrets {
         let _ = writeln!(
             prompt,
@@ -77,4 +69,15 @@ pub(crate) fn system(task: &Task) -> String {
         let _ = write!(prompt, "\nFollow the project's instructions, from {file}:\n\n{text}\n");
     }
     prompt
+}
+
+fn project(place: &Place) -> String {
+    let copy = if place.in_place {
+        "You work in the real project folder. "
+    } else {
+        "You work on a private copy of the project. The user reviews your changes afterwards, except those \
+         to ignored files, which are lost. "
+    };
+    let git = if place.is_repository { "It is a git repository; commit only when asked to. " } else { "" };
+    format!("{copy}{git}Put reports and other files that do not belong in the project in {}.", place.output)
 }

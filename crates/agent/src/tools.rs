@@ -17,7 +17,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use anyhow::{Result, bail};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use serde_json::json;
 use wire::conversation::{Call, Image, Request, Search, Task, ToolResult, ToolSpec, Tools};
 
 use crate::{Folders, Shell, Surroundings};
@@ -44,6 +44,8 @@ pub(crate) struct Toolbox {
     enabled: Tools,
     withdrawn: Vec<String>,
     must_call: bool,
+    /// Those that a resident agent has beside the usual ones.
+    resident_s: Option<Vec<ToolSpec>>,
     shell: Shell,
     folders: Folders,
     web: web::Web,
@@ -82,7 +84,9 @@ impl Toolbox {
         let web = web::Web { proxy, secrets: placeholders, latest: Default::default() };
         let (withdrawn, pins, response) = Default::default();
         let (search, must_call) = (task.search.clone(), task.manner.forced_tool_use);
-        let toolbox = Self { enabled, withdrawn, must_call, shell, folders, web, search, pins, response };
+        let resident_s = task.residence.as_ref().map(|residence| residence.tools.clone());
+        let toolbox =
+            Self { enabled, withdrawn, must_call, resident_s, shell, folders, web, search, pins, response };
         task.pinned.iter().for_each(|name| toolbox.pins.keep(name.clone(), toolbox.resolve(name)));
         toolbox
     }
@@ -99,17 +103,18 @@ impl Toolbox {
         ];
         let served = [served::ask(), served::plan(), served::skill(), served::subagent()];
         let ending = [
-            spec(
+            ToolSpec::new(
                 "respond",
                 "Give your answer, and end the turn.",
                 json!({ "text": { "type": "string" } }),
                 &["text"],
             ),
-            spec("no_response", "End the turn without an answer.", json!({}), &[]),
+            ToolSpec::new("no_response", "End the turn without an answer.", json!({}), &[]),
         ];
         own.into_iter()
             .chain(pins::specs())
             .chain(served)
+            .chain(self.resident_s.iter().flatten().cloned())
             .chain(ending)
             .filter(|spec| self.offers(&spec.name))
             .collect()
@@ -117,6 +122,7 @@ impl Toolbox {
 
     pub(crate) fn is_served(&self, call: &Call) -> bool {
         matches!(call.name.as_str(), "ask" | "plan" | "skill" | "subagent") && self.offers(&call.name)
+            || self.resident_s.iter().flatten().any(|spec| spec.name == call.name && self.offers(&call.name))
     }
 
     /// Returns whether it was offered until now. Those that end a turn always stay.
@@ -138,7 +144,8 @@ impl Toolbox {
     }
 
     fn offers(&self, name: &str) -> bool {
-        let ends_turn = self.must_call && matches!(name, "respond" | "no_response");
+        let ends_turn = self.must_call && name == "respond"
+            || name == "no_response" && (self.must_call || self.resident_s.is_some());
         ends_turn || self.enabled.has(name) && !self.withdrawn.iter().any(|withdrawn| withdrawn == name)
     }
 
@@ -197,14 +204,6 @@ impl Toolbox {
 
 fn arguments<T: DeserializeOwned>(call: &Call) -> Result<T> {
     call.parse().map_err(anyhow::Error::msg)
-}
-
-fn spec(name: &str, description: &str, properties: Value, required: &[&str]) -> ToolSpec {
-    ToolSpec {
-        name: name.into(),
-        description: description.into(),
-        parameters: json!({ "type": "object", "properties": properties, "required": required }),
-    }
 }
 
 /// Opening a pipe or a device could block the agent for ever.

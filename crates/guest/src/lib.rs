@@ -3,6 +3,7 @@
 
 mod commits;
 mod exec;
+mod executables;
 mod files;
 mod furnishing;
 mod jobs;
@@ -132,6 +133,7 @@ async fn set_up(
     let (network, proxy, mut warnings) = network::start(link, &setup).await?;
     network::add_variables(&mut setup, proxy);
     warnings.extend(furnishing.warning);
+    warnings.extend(executables::limit(&setup)?);
     let processes = Processes::start(setup)?;
     let (programs, jobs) = Default::default();
     Ok((

@@ -62,6 +62,17 @@ impl Prepared {
 }
 
 impl Spec {
+    /// Without overlays, if the kernel has none to give and no image needs them.
+    pub fn launch_somehow(&mut self) -> Result<Launched> {
+        match self.launch() {
+            Err(error) if error.is::<crate::NoOverlays>() && self.image.is_none() => {
+                self.overlays = false;
+                self.launch()
+            }
+            launched => launched,
+        }
+    }
+
     /// Call it, and what follows, on the main thread: the sandbox dies with the thread that started it.
     pub fn prepare(&self) -> Prepared {
         Prepared(if self.backend.is_machine() {
@@ -122,6 +133,7 @@ impl Spec {
             guest: self.guest_command(),
             image: self.image.is_some().then(|| image::setup(self)),
             machine: self.backend.is_machine().then(|| vm::identity(self)).transpose()?,
+            executables: self.executables.clone(),
         };
         Ok(frame::receive(&mut link.request(&Open::Setup(setup)).await?).await?)
     }

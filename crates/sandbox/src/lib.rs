@@ -118,6 +118,8 @@ pub struct Spec {
     pub vm: Option<vm::Vm>,
     /// It starts again and again on the same files, and outlasts the commands that use it.
     pub is_lasting: bool,
+    /// With a list, no other program can be started.
+    pub executables: Option<Vec<String>>,
 }
 
 impl Spec {

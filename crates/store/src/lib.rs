@@ -2,10 +2,13 @@
 
 mod accounts;
 pub mod audit;
+mod bookmarks;
 mod event;
 mod grants;
 mod lineage;
+mod mail;
 mod quirks;
+mod sayings;
 mod watching;
 
 use std::os::unix::fs::OpenOptionsExt;
@@ -24,6 +27,8 @@ use serde::de::DeserializeOwned;
 pub use crate::accounts::Spending;
 pub use crate::event::{Event, Iteration, Outcome, Work};
 pub use crate::grants::{Answer, Effect, Grant, OpenQuestion, Question, Scope};
+pub use crate::mail::Mailbox;
+pub use crate::sayings::{Saying, Sight, Window};
 
 /// Only ever add to the end.
 const MIGRATIONS: &[M<'_>] = &[
@@ -32,6 +37,7 @@ const MIGRATIONS: &[M<'_>] = &[
     M::up(include_str!("migrations/3.sql")),
     M::up(include_str!("migrations/4.sql")),
     M::up(include_str!("migrations/5.sql")),
+    M::up(include_str!("migrations/6.sql")),
 ];
 const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
 

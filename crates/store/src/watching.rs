@@ -26,15 +26,4 @@ impl Store {
         let texts = self.rows(sql, [only_open], |row| row.get::<_, String>(0))?;
         texts.iter().map(|text| Ok(serde_json::from_str(text)?)).collect()
     }
-
-    pub fn bookmark<T: DeserializeOwned>(&self, list: &str) -> Result<Option<T>> {
-        let texts = self
-            .rows("SELECT bookmark FROM bookmarks WHERE list = ?", [list], |row| row.get::<_, String>(0))?;
-        Ok(texts.first().map(|text| serde_json::from_str(text)).transpose()?)
-    }
-
-    pub fn set_bookmark(&self, list: &str, bookmark: &impl Serialize) -> Result<()> {
-        self.execute("REPLACE INTO bookmarks VALUES (?, ?)", params![list, serde_json::to_string(bookmark)?])
-            .map(drop)
-    }
 }

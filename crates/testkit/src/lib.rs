@@ -1,8 +1,9 @@
 //! Servers on loopback, for tests and benchmarks: a scripted model that speaks whichever API the path
-//! names, and a web site.
+//! names, a web site, and Telegram.
 
 mod events;
 mod site;
+mod telegram;
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -13,9 +14,11 @@ use serde_json::Value;
 
 pub use crate::events::{INPUT_TOKENS, OUTPUT_TOKENS};
 pub use crate::site::{Certificates, Site};
+pub use crate::telegram::{TELEGRAM_TOKEN, Telegram};
 
 #[derive(Debug, Clone)]
 pub struct Request {
+    pub method: String,
     pub path: String,
     /// Names are in lower case.
     pub headers: Vec<(String, String)>,
@@ -72,6 +75,22 @@ impl Answer {
 impl Request {
     pub fn json(&self) -> Value {
         serde_json::from_slice(&self.body).unwrap_or_default()
+    }
+
+    /// Of JSON or of a form.
+    pub fn fields(&self) -> Value {
+        let Some((_, boundary)) = self.header("content-type").and_then(|kind| kind.split_once("boundary="))
+        else {
+            return self.json();
+        };
+        let field = |part: &str| {
+            let (head, content) = part.strip_suffix("\r\n")?.split_once("\r\n\r\n")?;
+            Some((
+                head.split('"').nth(1)?.to_owned(),
+                serde_json::from_str(content).unwrap_or(Value::from(content)),
+            ))
+        };
+        self.text().split(&format!("--{boundary}")).filter_map(field).collect()
     }
 
     pub fn text(&self) -> String {
@@ -155,7 +174,9 @@ fn read_request(reader: &mut impl BufRead) -> io::Result<Option<Request>> {
         line.split_once(':').map(|(name, value)| (name.to_lowercase(), value.trim().to_owned()))
     });
     let path = first.split(' ').nth(1).unwrap_or_default().to_owned();
-    let mut request = Request { path, headers: headers.collect(), body: Vec::new(), arrived: Instant::now() };
+    let method = first.split(' ').next().unwrap_or_default().to_owned();
+    let mut request =
+        Request { method, path, headers: headers.collect(), body: Vec::new(), arrived: Instant::now() };
     let length = request.header("content-length").and_then(|length| length.parse().ok()).unwrap_or(0);
     request.body.reserve(length);
     reader.take(length as u64).read_to_end(&mut request.body)?;

@@ -134,6 +134,7 @@ async fn answer(mut incoming: http::Request<Incoming>, state: Arc<State>) -> Res
         .map(|(name, value)| (name.to_string(), String::from_utf8_lossy(value.as_bytes()).into_owned()));
     let target = head.uri.path_and_query().context("no path")?.to_string();
     let mut request = Request {
+        method: head.method.to_string(),
         path: target.clone(),
         headers: headers.collect(),
         body: Vec::new(),

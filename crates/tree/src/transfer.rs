@@ -73,7 +73,7 @@ pub async fn receive<T: Send + 'static>(
                 Frame::Message(end) => return end.map_err(|reason| anyhow!(reason)),
                 Frame::Data(_, chunk) => {
                     bytes += chunk.len() as u64;
-                    ensure!(!chunk.is_empty() && bytes <= most, "more than {} GiB came", most >> 30);
+                    ensure!(!chunk.is_empty() && bytes <= most, TooMuch(most));
                     let _ = sender.send(Ok(chunk.into())).await;
                 }
             }
@@ -83,3 +83,7 @@ pub async fn receive<T: Send + 'static>(
     let unpacked = unpacking.await?;
     received.and(unpacked)
 }
+
+#[derive(Debug, thiserror::Error)]
+#[error("more than {} GiB came", .0 >> 30)]
+pub struct TooMuch(u64);

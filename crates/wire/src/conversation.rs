@@ -19,6 +19,15 @@ pub struct Task {
     pub pinned: Vec<String>,
     pub manner: Manner,
     pub is_subagent: bool,
+    pub residence: Option<Residence>,
+}
+
+/// What a resident agent is told in place of what concerns a project.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Residence {
+    pub system: String,
+    /// The host carries them out.
+    pub tools: Vec<ToolSpec>,
 }
 
 /// How the agent copes with a weak model.
@@ -88,6 +97,11 @@ pub struct Tools {
     pub subagent: bool,
     /// And `close`.
     pub open: bool,
+    /// Only a resident agent has these four.
+    pub send: bool,
+    pub react: bool,
+    pub sessions: bool,
+    pub schedule: bool,
 }
 
 impl Default for Tools {
@@ -100,6 +114,7 @@ impl Tools {
     pub fn all(are_on: bool) -> Self {
         let [shell, read, write, edit, ask, web_fetch, web_search, http_request, plan, skill, subagent, open] =
             [are_on; 12];
+        let [send, react, sessions, schedule] = [are_on; 4];
         Self {
             shell,
             read,
@@ -113,6 +128,10 @@ impl Tools {
             skill,
             subagent,
             open,
+            send,
+            react,
+            sessions,
+            schedule,
         }
     }
 
@@ -131,6 +150,10 @@ impl Tools {
             "skill" => &mut self.skill,
             "subagent" => &mut self.subagent,
             "open" | "close" => &mut self.open,
+            "send" => &mut self.send,
+            "react" => &mut self.react,
+            "sessions" => &mut self.sessions,
+            "schedule" => &mut self.schedule,
             _ => return None,
         })
     }
@@ -189,6 +212,14 @@ pub struct ToolSpec {
     pub description: String,
     /// A JSON Schema.
     pub parameters: serde_json::Value,
+}
+
+impl ToolSpec {
+    pub fn new(name: &str, description: &str, properties: serde_json::Value, required: &[&str]) -> Self {
+        let parameters =
+            serde_json::json!({ "type": "object", "properties": properties, "required": required });
+        Self { name: name.into(), description: description.into(), parameters }
+    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

@@ -102,6 +102,8 @@ pub struct Setup {
     /// Set where the root is an image's, and commands run as its root user.
     pub image: Option<ImageSetup>,
     pub machine: Option<machine::Machine>,
+    /// With a list, no other program can be started.
+    pub executables: Option<Vec<String>>,
 }
 
 /// What the guest adds to an image.

@@ -120,7 +120,7 @@ impl Storage {
     }
 }
 
-pub(crate) async fn patiently<T>(step: impl Future<Output = io::Result<T>>) -> Result<T> {
+pub async fn patiently<T>(step: impl Future<Output = io::Result<T>>) -> Result<T> {
     Ok(timeout(limits::CHECKPOINT_SILENCE, step).await.context("the guest stopped answering")??)
 }
 

@@ -58,7 +58,7 @@ impl Storage {
         self.folder.join("workspace")
     }
 
-    pub(crate) fn copy(&self) -> PathBuf {
+    pub fn copy(&self) -> PathBuf {
         self.workspace().join("files")
     }
 
@@ -128,7 +128,7 @@ impl Storage {
     }
 }
 
-pub(crate) fn load<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+pub fn load<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     match fs_err::read(path) {
         Ok(bytes) => serde_json::from_slice(&bytes).with_context(|| format!("{} is damaged", path.display())),
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),

@@ -27,7 +27,7 @@ pub(super) struct Arguments {
 }
 
 pub(super) fn spec() -> ToolSpec {
-    super::spec(
+    ToolSpec::new(
         "edit",
         "Replace text in a file. Copy `old` exactly, without line numbers, and with enough around it to \
          match one place only.",

@@ -24,13 +24,13 @@ struct Pin {
 pub(super) fn specs() -> [ToolSpec; 2] {
     let path = || json!({ "path": { "type": "string" } });
     [
-        super::spec(
+        ToolSpec::new(
             "open",
             "Read a file that you need throughout. It stays in view, up to date, when old steps are dropped.",
             path(),
             &["path"],
         ),
-        super::spec("close", "Let an open file go.", path(), &["path"]),
+        ToolSpec::new("close", "Let an open file go.", path(), &["path"]),
     ]
 }
 

@@ -27,7 +27,7 @@ pub(super) struct Arguments {
 }
 
 pub(super) fn spec() -> ToolSpec {
-    super::spec(
+    ToolSpec::new(
         "read",
         "Read a text file with line numbers, list a folder, or look at an image (PNG, JPEG, GIF, WebP). \
          Shows up to 2000 lines or 30 KB, and says where to continue.",

@@ -3,10 +3,8 @@
 use serde_json::json;
 use wire::conversation::ToolSpec;
 
-use super::spec;
-
 pub(super) fn ask() -> ToolSpec {
-    spec(
+    ToolSpec::new(
         "ask",
         "Ask the user a question and wait. Work stops until they answer, so use it only for a decision or \
          fact that you cannot work out.",
@@ -16,7 +14,7 @@ pub(super) fn ask() -> ToolSpec {
 }
 
 pub(super) fn plan() -> ToolSpec {
-    spec(
+    ToolSpec::new(
         "plan",
         "State or revise your whole plan, as a Markdown checklist. Use it for work of many steps, and tick \
          them off as you go. The user sees it, and you never forget it.",
@@ -26,7 +24,7 @@ pub(super) fn plan() -> ToolSpec {
 }
 
 pub(super) fn skill() -> ToolSpec {
-    spec(
+    ToolSpec::new(
         "skill",
         "Load a skill's instructions. Do so before work that its description fits.",
         json!({ "name": { "type": "string" } }),
@@ -35,7 +33,7 @@ pub(super) fn skill() -> ToolSpec {
 }
 
 pub(super) fn subagent() -> ToolSpec {
-    spec(
+    ToolSpec::new(
         "subagent",
         "Give a self-contained task to a helper, and get its short report. It knows nothing of this \
          conversation, and cannot ask. Several in one reply work at the same time. Use them for wide \

@@ -29,7 +29,7 @@ pub(super) struct Arguments {
 }
 
 pub(super) fn spec() -> ToolSpec {
-    super::spec(
+    ToolSpec::new(
         "shell",
         "Run a bash command and get its output and exit code. Each call is a new shell in the working \
          directory, with no input or terminal. Output over 30 KB is cut in the middle, and saved to a file \

@@ -51,11 +51,16 @@ pub(super) struct Call {
 pub(super) fn fetch_spec() -> ToolSpec {
     let properties =
         json!({ "url": { "type": "string" }, "page": { "type": "integer", "description": "From 1" } });
-    super::spec("web_fetch", "Read a web page as Markdown. A long one comes in pages.", properties, &["url"])
+    ToolSpec::new(
+        "web_fetch",
+        "Read a web page as Markdown. A long one comes in pages.",
+        properties,
+        &["url"],
+    )
 }
 
 pub(super) fn search_spec() -> ToolSpec {
-    super::spec(
+    ToolSpec::new(
         "web_search",
         "Search the web. Gives titles, URLs and excerpts.",
         json!({ "query": { "type": "string" } }),
@@ -64,7 +69,7 @@ pub(super) fn search_spec() -> ToolSpec {
 }
 
 pub(super) fn request_spec() -> ToolSpec {
-    super::spec(
+    ToolSpec::new(
         "http_request",
         "Call an HTTP API, without following redirects. `$NAME` in a header stands for that secret.",
         json!({

@@ -16,7 +16,7 @@ pub(super) struct Arguments {
 }
 
 pub(super) fn spec() -> ToolSpec {
-    super::spec(
+    ToolSpec::new(
         "write",
         "Create a file, or replace all of one. Missing folders are created.",
         json!({ "path": { "type": "string" }, "content": { "type": "string" } }),

@@ -3,10 +3,13 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
-use http::{HeaderMap, Request, Response, header};
+use http::{HeaderMap, Request, Response, StatusCode, header};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite};
 use url::Url;
 
 use super::{PrivateAddress, Reach, Upstream, whole_body};
@@ -51,7 +54,7 @@ impl Upstream {
 
     /// One exchange with a service that the user has configured.
     pub async fn ask(&self, mut request: Request<Bytes>) -> Result<Response<Bytes>> {
-        request.headers_mut().insert(header::USER_AGENT, USER_AGENT.try_into()?);
+        request.headers_mut().entry(header::USER_AGENT).or_insert(USER_AGENT.try_into()?);
         let host = request.uri().host().unwrap_or_default().to_owned();
         let asking = async {
             let (head, body) = self.send(request.map(whole_body), Reach::Anywhere).await?.into_parts();
@@ -60,6 +63,28 @@ impl Upstream {
         };
         let answer = tokio::time::timeout(ANSWER_TIMEOUT, asking).await.context("no answer came").flatten();
         answer.with_context(|| format!("could not reach {host}"))
+    }
+
+    /// The connection of a WebSocket, at such a service. `url` starts with `http`.
+    pub async fn open_socket(&self, url: &Url) -> Result<impl AsyncRead + AsyncWrite + Unpin + use<>> {
+        let key: Vec<_> = std::iter::repeat_with(|| fastrand::u8(..)).take(16).collect();
+        let request = Request::get(url.as_str())
+            .header(header::USER_AGENT, USER_AGENT)
+            .header(header::CONNECTION, "Upgrade")
+            .header(header::UPGRADE, "websocket")
+            .header(header::SEC_WEBSOCKET_VERSION, "13")
+            .header(header::SEC_WEBSOCKET_KEY, BASE64_STANDARD.encode(key));
+        let opening = async {
+            let response = self.send(request.body(whole_body(""))?, Reach::Anywhere).await?;
+            ensure!(
+                response.status() == StatusCode::SWITCHING_PROTOCOLS,
+                "it answered {}",
+                response.status()
+            );
+            Ok(TokioIo::new(hyper::upgrade::on(response).await?))
+        };
+        let opened = tokio::time::timeout(ANSWER_TIMEOUT, opening).await.context("no answer came").flatten();
+        opened.with_context(|| format!("could not reach {}", url.authority()))
     }
 
     async fn is_private(&self, url: &Url) -> bool {

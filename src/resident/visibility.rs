@@ -1,0 +1,218 @@
+//! What a chat may see and change of an agent's home. The chats of one class share a sandbox and a workspace.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use diagnostic::problem;
+use serde::Deserialize;
+use store::Sight;
+use wire::path::RelativePath;
+use worktree::Patterns;
+
+use super::mail;
+use crate::mount::NamedMount;
+
+const PRIVATE: &str = "private";
+const PUBLIC: &str = "public";
+/// In a sandbox these lie in the workspace, and on the host beside it.
+pub const PARTS: [&str; 5] = ["blocks", "memories", "skills", "tasks", "history"];
+const PRIVATE_PATHS: &str = "/memories/\n/tasks/\n/blocks/person.md";
+const PUBLIC_PATHS: &str = "/memories/public/";
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    channels: Vec<String>,
+    paths: Vec<String>,
+    sessions: Option<Sessions>,
+    changes_itself: bool,
+    pub secrets: Vec<String>,
+    pub mounts: Vec<NamedMount>,
+}
+
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Sessions {
+    Chat,
+    Class,
+    All,
+}
+
+pub struct Class {
+    pub name: String,
+    pub settings: Settings,
+    own: Patterns,
+    /// Each of the others'.
+    claims: Vec<Patterns>,
+}
+
+/// Where a path of the sandbox is on the host, from the agent's folder.
+pub struct Place {
+    pub file: PathBuf,
+    pub is_writable: bool,
+    pub has_history: bool,
+}
+
+impl Settings {
+    pub fn check(&self, name: &str) -> Result<()> {
+        crate::named::check_name(name).map_err(crate::ending::unmarked)?;
+        if let Some(wrong) =
+            self.channels.iter().find(|pattern| !mail::is_chat(&pattern.to_lowercase(), false))
+        {
+            let hint = "write one such as telegram:dm:USER, telegram:group:ID or discord:guild:ID[:CHANNEL]; /status there shows it";
+            return Err(problem(format!("`{wrong}` names no chat"), hint));
+        }
+        let is_known = |path: &&String| {
+            PARTS.contains(&plain(path).trim_start_matches('!').split('/').next().unwrap_or_default())
+        };
+        let wrong = self.paths.iter().find(|path| !is_known(path));
+        ensure!(
+            wrong.is_none(),
+            "`{}` is not below blocks/, memories/, skills/ or tasks/",
+            wrong.map_or("", String::as_str)
+        );
+        Ok(())
+    }
+}
+
+fn plain(path: &str) -> &str {
+    path.trim().trim_start_matches("./").trim_start_matches('/')
+}
+
+impl Class {
+    /// The class with the most exact pattern for it. Failing that, only the owner's own chats are private.
+    pub fn of(all: &super::settings::Settings, chat: &str) -> Self {
+        let covers = |pattern: &&String| {
+            chat.strip_prefix(&pattern.to_lowercase())
+                .is_some_and(|rest| rest.is_empty() || rest.starts_with(':'))
+        };
+        let is_owner_s = all.owner_s_chats().iter().any(|own| own == chat);
+        let fits = all.visibility.iter().flat_map(|(name, class)| {
+            class.channels.iter().filter(covers).map(move |pattern| (pattern.len(), name))
+        });
+        let named = fits
+            .filter(|(length, _)| !is_owner_s || *length == chat.len())
+            .max()
+            .map(|(_, name)| name.as_str());
+        Self::named(all, named.unwrap_or(if is_owner_s { PRIVATE } else { PUBLIC }))
+    }
+
+    pub fn named(all: &super::settings::Settings, name: &str) -> Self {
+        let patterns = |name: &str| {
+            let usual = [(PRIVATE, PRIVATE_PATHS), (PUBLIC, PUBLIC_PATHS)]
+                .into_iter()
+                .filter(|(known, _)| *known == name);
+            let given =
+                all.visibility.get(name).into_iter().flat_map(|class| &class.paths).map(|path| plain(path));
+            let lines: Vec<_> = usual.map(|(_, paths)| paths).chain(given).collect();
+            Patterns::new(&lines.join("\n").to_lowercase())
+        };
+        let others =
+            all.visibility.keys().map(String::as_str).chain([PRIVATE, PUBLIC]).filter(|other| *other != name);
+        let settings = all.visibility.get(name).cloned().unwrap_or_default();
+        Self { name: name.into(), settings, own: patterns(name), claims: others.map(patterns).collect() }
+    }
+
+    pub fn is_private(&self) -> bool {
+        self.name == PRIVATE
+    }
+
+    /// Its blocks, skills, heartbeat and routines.
+    pub fn changes_itself(&self) -> bool {
+        self.is_private() || self.settings.changes_itself
+    }
+
+    pub fn workspace(&self) -> PathBuf {
+        if self.is_private() { "workspace".into() } else { Path::new("workspaces").join(&self.name) }
+    }
+
+    pub fn sight<'a>(&'a self, chat: &'a str) -> Sight<'a> {
+        let usual = match self.name.as_str() {
+            PRIVATE => Sessions::All,
+            PUBLIC => Sessions::Chat,
+            _ => Sessions::Class,
+        };
+        match self.settings.sessions.unwrap_or(usual) {
+            Sessions::All => Sight::default(),
+            Sessions::Class => Sight { class: Some(&self.name), chat: None },
+            Sessions::Chat => Sight { class: Some(&self.name), chat: Some(chat) },
+        }
+    }
+
+    /// `None` if it is hidden.
+    pub fn place(&self, path: &RelativePath) -> Option<Place> {
+        let Some(part) = PARTS.into_iter().find(|part| path.as_path().starts_with(part)) else {
+            return Some(Place { file: self.workspace().join(path), is_writable: true, has_history: false });
+        };
+        // A conflict's copy is as secret as its file.
+        let name = path.to_string().to_lowercase();
+        let name = RelativePath::new(name.split(super::worker::CONFLICT).next()?).ok()?;
+        let is_own = self.is_private() || self.own.decide(&name) == Some(true);
+        let is_claimed =
+            part == "history" || self.claims.iter().any(|claim| claim.decide(&name) == Some(true));
+        let is_writable = match part {
+            "history" => false,
+            "memories" => is_own,
+            _ => self.changes_itself(),
+        };
+        let is_seen = path.parent().is_some() && (is_own || !is_claimed);
+        is_seen.then(|| Place { file: path.as_path().to_owned(), is_writable, has_history: true })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_class_sees_what_is_its_own_or_nobody_s() {
+        let text = "[telegram]\ntoken = { env = 'T' }\nallow = [1, 2]\n[visibility.family]\nchannels = ['Telegram:group:-5', 'telegram:dm']\n\
+            paths = ['./memories/Family/', 'blocks/family.md']\n[visibility.public]\nchannels = ['telegram:group:-5:9']";
+        let all = toml::from_str(text).unwrap();
+        let chats = [
+            "terminal",
+            "telegram:dm:1",
+            "telegram:dm:2",
+            "telegram:group:-5:3",
+            "telegram:group:-5:9",
+            "telegram:group:-55",
+            "discord:dm:1",
+        ];
+        assert_eq!(
+            chats.map(|chat| Class::of(&all, chat).name).join(" "),
+            "private private family family public public public"
+        );
+        let access = |class: &str, path: &str| match Class::named(&all, class)
+            .place(&RelativePath::new(path).unwrap())
+        {
+            Some(place) => {
+                if place.is_writable {
+                    'w'
+                } else {
+                    'r'
+                }
+            }
+            None => '-',
+        };
+        for (path, expected) in [
+            ("notes.txt", "www"),
+            ("blocks/soul.md", "wrr"),
+            ("blocks/Person.MD", "w--"),
+            ("blocks/person.md.conflict-2027", "w--"),
+            ("blocks/family.md", "wr-"),
+            ("memories/diary.md", "w--"),
+            ("memories/family/list.md", "ww-"),
+            ("memories/public/faq.md", "w-w"),
+            ("skills/a/SKILL.md", "wrr"),
+            ("tasks/HEARTBEAT.md", "w--"),
+            ("history/blocks/soul.md/1", "r--"),
+            ("blocks", "---"),
+        ] {
+            assert_eq!(
+                String::from_iter(["private", "family", "public"].map(|class| access(class, path))),
+                expected,
+                "{path}"
+            );
+        }
+    }
+}
