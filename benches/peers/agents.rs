@@ -248,7 +248,7 @@ impl Agent {
                 let provider = format!("name = 'bench'\nbase_url = '{url}/v1'\nwire_api = 'responses'");
                 let quiet = "check_for_update_on_startup = false\nanalytics.enabled = false\nfeatures.plugins = false\nfeatures.apps = false";
                 let config = format!(
-                    "model = 'bench'\nmodel_provider = 'bench'\n{quiet}\n[model_providers.bench]\n{provider}\n"
+                    "model = 'gpt-5'\nmodel_provider = 'bench'\n{quiet}\n[model_providers.bench]\n{provider}\n"
                 );
                 scene.write("home/.codex/config.toml", &config)?;
                 (
@@ -285,6 +285,8 @@ impl Agent {
                 ("GEMINI_API_KEY", "x"),
             ]);
         }
+        // The model that it is given in our sandbox.
+        command.envs(matches!(self, Self::Claude(_)).then_some(("ANTHROPIC_MODEL", "gpt-5")));
         Ok(command)
     }
 }

@@ -53,3 +53,13 @@ pub fn large_repository(scene: &Scene) -> Result<()> {
     table::alone("`apply --undo`, ms", steading(&["apply", "--undo"])?);
     Ok(())
 }
+
+/// So that both meet the same changes in the machine's speed.
+pub fn medians_by_turns(
+    runs: usize,
+    ours: impl Fn() -> Result<f64>,
+    theirs: impl Fn() -> Result<f64>,
+) -> Result<(f64, f64)> {
+    let (ours, theirs) = (0..runs).map(|_| Ok((ours()?, theirs()?))).collect::<Result<_>>()?;
+    Ok((median(ours), median(theirs)))
+}

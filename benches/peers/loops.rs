@@ -6,11 +6,11 @@ use anyhow::Result;
 use testkit::Server;
 
 use crate::agents::{Agent, Housing};
-use crate::commands::median_of;
+use crate::commands::{median_of, medians_by_turns};
 use crate::scene::{STEADING, Scene, time};
 use crate::table::{self, median, milliseconds};
 
-const RUNS: usize = 5;
+const RUNS: usize = 7;
 const STEPS: usize = 50;
 const ITERATIONS: usize = 15;
 
@@ -19,14 +19,13 @@ pub fn compare_vendors(scene: &Scene) -> Result<()> {
     let vendors: [(_, fn(_) -> _); 3] =
         [("Claude Code", Agent::Claude), ("Codex", Agent::Codex), ("Gemini CLI", Agent::Gemini)];
     for (name, agent) in vendors {
-        let step = |housing| {
-            median_of(RUNS, || Ok(median(agent(housing).run(scene, &scene.small, STEPS, false)?.steps)))
-        };
-        let (ours, measure) = (step(Housing::Ours)?, format!("A step of {name}, ms"));
-        table::compare(&measure, ours, "With no sandbox", step(Housing::None)?, 1.25);
+        let step = |housing| Ok(median(agent(housing).run(scene, &scene.small, STEPS, false)?.steps));
+        let measure = format!("A step of {name}, ms");
+        let (ours, bare) = medians_by_turns(RUNS, || step(Housing::Ours), || step(Housing::None))?;
+        table::compare(&measure, ours, "With no sandbox", bare, 1.25);
         // Its own needs a container engine.
         if name != "Gemini CLI" {
-            table::compare(&measure, ours, "With its own", step(Housing::ItsOwn)?, 0.5);
+            table::compare(&measure, ours, "With its own", median_of(RUNS, || step(Housing::ItsOwn))?, 0.5);
         }
     }
     Ok(())

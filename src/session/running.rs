@@ -116,14 +116,17 @@ impl<'a> Running<'a> {
         let (named, applies_at_end) = (blueprint.choices.mounts.clone(), blueprint.applies_at_end);
         let pointers = blueprint.pointers.clone();
         let (project, is_read_only) = (blueprint.project.clone(), blueprint.planning.options.is_read_only);
-        let (launched, spec, plan, (proxy, gate, asker)) =
-            match launch(&mut session, blueprint, equipment, purpose) {
-                Ok(launched) => launched,
-                Err(error) => return abandon(session, Ending::Failed(error, failed)),
-            };
-        let (is_repository, root_inside) = (plan.is_repository(), plan.inside(&project.root));
-        let mut filling =
-            tokio::task::spawn_blocking(move || plan.fill().context("could not copy the project"));
+        let Launch {
+            launched,
+            spec,
+            mut filling,
+            is_repository,
+            root_inside,
+            doorkeepers: (proxy, gate, asker),
+        } = match launch(&mut session, blueprint, equipment, purpose).await {
+            Ok(launch) => launch,
+            Err(error) => return abandon(session, Ending::Failed(error, failed)),
+        };
         let connected = tokio::select! {
             biased;
             connected = launched.connect(&spec) => connected.map_err(|error| Ending::Failed(error, failed)),
@@ -289,15 +292,21 @@ impl<'a> Running<'a> {
     }
 }
 
-/// What serves a sandbox's requests.
-type Doorkeepers = (Proxy, Gate, Asker);
+struct Launch {
+    launched: Launched,
+    spec: Spec,
+    filling: JoinHandle<Result<Filled>>,
+    is_repository: bool,
+    root_inside: PathBuf,
+    doorkeepers: (Proxy, Gate, Asker),
+}
 
-fn launch(
+async fn launch(
     session: &mut Session<'_>,
     blueprint: Blueprint,
     equipment: Equipment,
     purpose: Option<Purpose>,
-) -> Result<(Launched, Spec, Plan, Doorkeepers)> {
+) -> Result<Launch> {
     let Blueprint { project, planning, choices: Choices { mounts, .. }, wiring, distrust, .. } = blueprint;
     let Options { backend, in_place, .. } = planning.options;
     let is_new_conversation = purpose.is_some() && !session.is_resumed;
@@ -317,22 +326,39 @@ fn launch(
     spec.overlays = true;
     let prepared = spec.prepare();
     let (proxy, gate, notices) = open_gate(session, wiring, &mut spec)?;
-    let mut plan = Plan::new(planning, session.storage.clone())?;
+    let plan = Plan::new(planning, session.storage.clone())?;
+    let (is_repository, root_inside) = (plan.is_repository(), plan.inside(&project.root));
     spec.directory = plan.inside(&project.directory);
     spec.mounts = [plan.mounts(), mounts.clone()].concat();
+    let fill =
+        |plan: Plan| tokio::task::spawn_blocking(move || plan.fill().context("could not copy the project"));
+    let mut early = if plan.can_fill_early() { Ok(fill(plan)) } else { Err(plan) };
     let launched = match prepared.launch(&spec) {
         Err(error) if error.is::<NoOverlays>() && spec.image.is_none() => {
+            if let Err(plan) = &mut early {
+                plan.forgo_overlays();
+                spec.mounts = [plan.mounts(), mounts].concat();
+            }
+            spec.overlays = false;
             let cause = Report::of(&error).causes.join(": ");
-            session.warn(format!(
+            let warning = format!(
                 "{cause}. Ignored folders are copied, and caches are read-only; see `steading doctor`"
-            ))?;
-            plan.forgo_overlays();
-            (spec.mounts, spec.overlays) = ([plan.mounts(), mounts].concat(), false);
-            spec.launch()
+            );
+            session.warn(warning).and_then(|()| spec.launch())
         }
         launched => launched,
     };
-    Ok((launched?, spec, plan, (proxy, gate.clone(), Asker::new(gate, notices))))
+    match launched {
+        Ok(launched) => {
+            let (filling, doorkeepers) =
+                (early.unwrap_or_else(fill), (proxy, gate.clone(), Asker::new(gate, notices)));
+            Ok(Launch { launched, spec, filling, is_repository, root_inside, doorkeepers })
+        }
+        Err(error) => {
+            futures_util::future::join_all(early).await;
+            Err(error)
+        }
+    }
 }
 
 /// Also gives `spec` what a sandbox needs in order to use the gate.

@@ -95,7 +95,7 @@ fn init_makes_an_agent_by_flags_or_by_questions_and_replaces_none() {
 
     let terminal = Terminal::run(house.command(&["chat", "--agent", "Bo"]));
     terminal.wait_for("bo").press("say **Hello** there\r");
-    terminal.wait_for("Hello there").press("/cos");
+    terminal.wait_for("\x1b[1mHello").press("/cos");
     terminal.wait_for("Show what has been spent").press("\x03\x04");
     terminal.exited(0);
 }

@@ -24,6 +24,8 @@ use crate::{Checkpoint, Parcel, Project, Storage, dependencies, in_place, restor
 pub(crate) const OBJECTS_INSIDE: &str = "/run/steading/objects";
 /// Fewer files than this are not worth handing to another thread.
 const FILES_PER_TASK: usize = 32;
+/// Copying more would hold the launch up.
+const FILES_BEFORE_LAUNCH: usize = 500;
 
 #[derive(Debug, Clone, Default)]
 pub struct Options {
@@ -152,6 +154,15 @@ impl Plan {
     /// Ignored folders are then copied, which is slower and just as private.
     pub fn forgo_overlays(&mut self) {
         self.overlaid.clear();
+    }
+
+    /// Whether the copy can be made while the sandbox is launched: it is small, and nothing is mounted in it.
+    pub fn can_fill_early(&self) -> bool {
+        let files = self.contents.sources.len() + self.contents.ignored.len();
+        files <= FILES_BEFORE_LAUNCH
+            && self.overlaid.is_empty()
+            && self.foreign.is_empty()
+            && !self.options.in_place
     }
 
     pub fn is_repository(&self) -> bool {

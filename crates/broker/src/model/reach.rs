@@ -2,6 +2,7 @@
 //! content by URL. It sees every key, a repeated one too, since a provider may heed either.
 
 use std::borrow::Cow;
+use std::cell::RefCell;
 use std::fmt;
 
 use serde::Deserialize;
@@ -39,25 +40,30 @@ const OPAQUE_KEYS: &[&str] = &[
     "schema",
 ];
 
-/// The error says what was found, or that the body is not JSON.
-pub(crate) fn check(api: Api, body: &[u8]) -> Result<(), String> {
-    let mut reader = serde_json::Deserializer::from_slice(body);
-    Scan { api, place: Place::Anywhere }.deserialize(&mut reader).and_then(|()| reader.end()).map_err(
-        |error| match error.to_string().rsplit_once(" at line ") {
+/// Returns the model, where it names just one. The error says what was found, or that the body is not JSON.
+pub(crate) fn check(api: Api, body: &[u8]) -> Result<Option<String>, String> {
+    let (mut reader, models) = (serde_json::Deserializer::from_slice(body), RefCell::default());
+    let scanned =
+        Scan { api, place: Place::Top, models: &models }.deserialize(&mut reader).and_then(|()| reader.end());
+    scanned.map(|()| <[String; 1]>::try_from(models.take()).ok().map(|[model]| model)).map_err(|error| {
+        match error.to_string().rsplit_once(" at line ") {
             Some((found, _)) if error.is_data() => format!("{found:.200}"),
             _ => "a body that is not JSON".into(),
-        },
-    )
+        }
+    })
 }
 
 #[derive(Clone, Copy)]
-struct Scan {
+struct Scan<'a> {
     api: Api,
     place: Place,
+    models: &'a RefCell<Vec<String>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Place {
+    Top,
+    Model,
     Anywhere,
     /// A list there is a conversation, and an object is a call's arguments.
     Input,
@@ -69,7 +75,7 @@ enum Place {
 #[derive(Deserialize)]
 struct Key<'a>(#[serde(borrow)] Cow<'a, str>);
 
-impl<'de> DeserializeSeed<'de> for Scan {
+impl<'de> DeserializeSeed<'de> for Scan<'_> {
     type Value = ();
 
     fn deserialize<D: de::Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
@@ -77,7 +83,7 @@ impl<'de> DeserializeSeed<'de> for Scan {
     }
 }
 
-impl<'de> Visitor<'de> for Scan {
+impl<'de> Visitor<'de> for Scan<'_> {
     type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -86,8 +92,11 @@ impl<'de> Visitor<'de> for Scan {
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
         while let Some(Key(key)) = map.next_key()? {
-            let name: String = key.chars().filter(|&c| c != '_').map(|c| c.to_ascii_lowercase()).collect();
-            let place = match name.as_str() {
+            let is_plain = key.bytes().all(|b| b.is_ascii_lowercase());
+            let name =
+                if is_plain { Cow::from(&*key) } else { key.replace('_', "").to_ascii_lowercase().into() };
+            let place = match &*name {
+                _ if self.place == Place::Top && key == "model" => Some(Place::Model),
                 name if OPAQUE_KEYS.contains(&name)
                     || self.place == Place::Input && self.api == Api::Anthropic =>
                 {
@@ -113,7 +122,11 @@ impl<'de> Visitor<'de> for Scan {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<(), A::Error> {
-        let place = if self.place == Place::Input { Place::Anywhere } else { self.place };
+        let place = if matches!(self.place, Place::Input | Place::Top | Place::Model) {
+            Place::Anywhere
+        } else {
+            self.place
+        };
         while list.next_element_seed(Self { place, ..self })?.is_some() {}
         Ok(())
     }
@@ -124,6 +137,10 @@ impl<'de> Visitor<'de> for Scan {
                 Err(own_tool(text))
             }
             Place::Address if !text.starts_with("data:") => Err(E::custom("content by URL")),
+            Place::Model => {
+                self.models.borrow_mut().push(text.to_owned());
+                Ok(())
+            }
             _ => Ok(()),
         }
     }

@@ -45,11 +45,12 @@ impl Inference {
         struct Named {
             model: String,
         }
-        let in_path = || {
-            Some(access.path.raw.rsplit_once("/models/")?.1.split(':').next()?.to_owned())
-                .filter(|_| self.0 == Api::Gemini)
-        };
-        in_path().or_else(|| Some(serde_json::from_slice::<Named>(body).ok()?.model))
+        self.model_in_path(access).or_else(|| Some(serde_json::from_slice::<Named>(body).ok()?.model))
+    }
+
+    pub(crate) fn model_in_path(self, access: &Access) -> Option<String> {
+        Some(access.path.raw.rsplit_once("/models/")?.1.split(':').next()?.to_owned())
+            .filter(|_| self.0 == Api::Gemini)
     }
 }
 

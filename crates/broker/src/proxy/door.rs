@@ -63,10 +63,11 @@ async fn forward(
     let (content, _) =
         body::peek(body, MODEL_REQUEST_BYTES, |_| false).await.map_err(|error| deny(error.into()))?;
 
+    let mut named = None;
     let beyond = match errand {
         Errand::Other => Some("this path".into()),
         _ if head.method != Method::POST => Some("this method".into()),
-        _ => reach::check(endpoint.api, &content).err(),
+        _ => reach::check(endpoint.api, &content).map(|model| named = model).err(),
     };
     if let Some(what) = beyond.filter(|_| !admitted.policy.has_rule_for(&admitted.access)) {
         let reason =
@@ -83,7 +84,11 @@ async fn forward(
         return Err(final_answer(gate.deny(&admitted, Denial::new(reason))));
     }
     let estimate = inference.map(|inference| {
-        let model = inference.model(&admitted.access, &content).unwrap_or_default();
+        let model = inference
+            .model_in_path(&admitted.access)
+            .or(named)
+            .or_else(|| inference.model(&admitted.access, &content))
+            .unwrap_or_default();
         Estimate::new(gate.tariffs().at(&endpoint.name, model), &content)
     });
     head::keep_end_to_end(&mut head.headers);
