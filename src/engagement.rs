@@ -169,7 +169,7 @@ impl<'a> Engagement<'a> {
         self.mind.steps = 0;
         for event in self.as_answer(&text).unwrap_or_else(|| vec![Event::Message { text, steers: false }]) {
             let sequence = *first.get_or_insert(session.log(event.clone())?);
-            if matches!(event, Event::Message { .. }) {
+            if matches!(event, Event::Message { .. }) && running.has_save_points() {
                 session.storage.mark(sequence)?;
             }
             history::replay(&mut self.mind.transcript, event);
@@ -227,7 +227,7 @@ impl<'a> Engagement<'a> {
             .transpose()?;
         let mut tools = self.booking.config.tools;
         tools.plan |= place.awaits_plan;
-        let residence = self.person.at_home().map(Talk::residence);
+        let residence = self.person.at_home().map(Talk::residence).transpose()?;
         let instructions = residence.is_none().then(|| running.project.instructions());
         Ok(Task {
             instructions: instructions.into_iter().flatten().chain(pointers).collect(),

@@ -285,8 +285,13 @@ impl Agent {
                 ("GEMINI_API_KEY", "x"),
             ]);
         }
-        // The model that it is given in our sandbox.
-        command.envs(matches!(self, Self::Claude(_)).then_some(("ANTHROPIC_MODEL", "gpt-5")));
+        if matches!(self, Self::Claude(_)) && program != STEADING {
+            // With a home below /var/tmp it does without a guard that it otherwise runs at each step.
+            let home = Path::new(env!("CARGO_TARGET_TMPDIR")).join("claude");
+            workspace::remove_tree(&home)?;
+            fs_err::create_dir_all(&home)?;
+            command.env("HOME", home).env("ANTHROPIC_MODEL", "gpt-5");
+        }
         Ok(command)
     }
 }

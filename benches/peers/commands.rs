@@ -14,9 +14,13 @@ pub fn median_of(runs: usize, mut measure: impl FnMut() -> Result<f64>) -> Resul
 pub fn compare_exec(scene: &Scene) -> Result<()> {
     table::heading("One command");
     let run = |program, arguments: &[&str]| {
-        median_of(100, || time(scene.command(program, &scene.small).args(arguments)))
+        median_of(20, || time(scene.command(program, &scene.small).args(arguments)))
     };
-    let (ours, theirs) = (run(STEADING, &["exec", "--", "true"])?, run("codex", &["sandbox", "true"])?);
+    let (ours, theirs) = medians_by_turns(
+        15,
+        || run(STEADING, &["exec", "--", "true"]),
+        || run("codex", &["sandbox", "true"]),
+    )?;
     table::compare("`exec -- true`, ms", ours, "`codex sandbox true`", theirs, 0.5);
     Ok(())
 }

@@ -82,8 +82,10 @@ pub fn compare(scene: &Scene) -> Result<()> {
     })?;
     let (whole, replies) = (began.elapsed().as_secs_f64(), telegram.calls("sendMessage"));
     let is_whole = |user: &&i64| {
-        let texts =
-            replies.iter().filter(|reply| reply["chat_id"] == **user).map(|reply| json!(reply["text"].as_str().and_then(|text| text.lines().next())));
+        let texts = replies
+            .iter()
+            .filter(|reply| reply["chat_id"] == **user)
+            .map(|reply| json!(reply["text"].as_str().and_then(|text| text.lines().next())));
         texts.eq((0..2).map(|round| json!(format!("{user}-{round}"))))
     };
     table::alone(

@@ -53,6 +53,7 @@ pub async fn run(agent: Agent) -> Result<()> {
     let wanted = most.current.map(|current| current.max(DESCRIPTORS.min(most.maximum.unwrap_or(u64::MAX))));
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: wanted, ..most })?;
     agent.mailbox().drop_old_keys()?;
+    mirror::remove_drafts(&agent.folder());
 
     let line = std::os::unix::net::UnixStream::from(rustix::io::fcntl_dupfd_cloexec(std::io::stdin(), 3)?);
     rustix::stdio::dup2_stdin(fs_err::File::open("/dev/null")?.file())?;

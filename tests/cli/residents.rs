@@ -155,6 +155,14 @@ fn settings_reload_and_a_broken_edit_leaves_the_old_ones_in_force() {
 }
 
 #[test]
+fn it_does_not_work_without_its_core_instructions() {
+    let house = Household::new(Rig::new(), "");
+    std::fs::write(house.file("core.md"), b"\xff\xfeB\0e\0").unwrap();
+    house.chat(&["hello"]).exited(1).said(&["core.md", "UTF-8"]);
+    assert!(house.requests().is_empty());
+}
+
+#[test]
 fn its_budget_is_its_own() {
     let house = Household::new(Rig::new(), "[limits]\nagent = { cost = 0.006 }");
     house.chat(&["one", "two", "three"]).exited(1).said(&["I have stopped"]);

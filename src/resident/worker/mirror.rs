@@ -22,6 +22,7 @@ use crate::screen::text::some_of;
 
 /// In the name of the agent's version of a file that both sides have changed.
 pub const CONFLICT: &str = ".conflict-";
+const DRAFT: &str = ".draft-";
 const FILE_BYTES: u64 = 1 << 30;
 const VERSIONS_KEPT: usize = 100;
 
@@ -101,9 +102,7 @@ impl Mirror {
                 _ => (None, None),
             };
             let (mut draft, before) = (
-                found
-                    .map(|_| tempfile::Builder::new().prefix(".draft-").tempfile_in(&self.home))
-                    .transpose()?,
+                found.map(|_| tempfile::Builder::new().prefix(DRAFT).tempfile_in(&self.home)).transpose()?,
                 total,
             );
             next = loop {
@@ -284,6 +283,13 @@ impl Mirror {
         let depth = path.ancestors().count() + usize::from(!place.has_history);
         (!file.ancestors().take(depth).any(Path::is_symlink)).then_some(Place { file, ..place })
     }
+}
+
+/// Those that a crash has left.
+pub fn remove_drafts(home: &Path) {
+    let entries = home.read_dir().into_iter().flatten().flatten();
+    let drafts = entries.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(DRAFT.as_bytes()));
+    drafts.for_each(|draft| _ = std::fs::remove_file(draft.path()));
 }
 
 struct Listing {

@@ -212,9 +212,10 @@ impl Talk {
         post.answers = Some(self.key.clone());
         let mut is_silent = post.text.trim().is_empty() && post.files.is_empty();
         if let Kind::Routine { id, .. } = letter.kind {
+            let said = post.text.trim_matches(|c: char| !c.is_alphanumeric());
             // One that fails would say so every time.
-            is_silent |=
-                id == HEARTBEAT && (post.failed || post.text.contains(ALL_IS_WELL) && post.text.len() < 300);
+            is_silent |= id == HEARTBEAT
+                && (post.failed || said.starts_with(ALL_IS_WELL) || said.ends_with(ALL_IS_WELL));
             post.text = if post.failed { format!("The routine {id}: {}", post.text) } else { post.text };
             post.answers = Some(id);
         }
