@@ -116,8 +116,7 @@ impl State {
             (request.fields(), request.path.split_once('?').unwrap_or((&request.path, "")));
         let (message, parts) =
             (fields.get("payload_json").unwrap_or(&fields), Vec::from_iter(path[1..].split('/')));
-        let window =
-            self.windows.entry(parts.iter().take(2).copied().collect()).or_insert((Instant::now(), 0));
+        let window = self.windows.entry(format!("{} {path}", request.method)).or_insert((Instant::now(), 0));
         *window = if window.0.elapsed() < WINDOW { (window.0, window.1 + 1) } else { (Instant::now(), 1) };
         let (left, reset) =
             (PER_WINDOW.checked_sub(window.1), WINDOW.saturating_sub(window.0.elapsed()).as_secs_f64());

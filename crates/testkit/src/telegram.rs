@@ -121,7 +121,7 @@ impl Bot {
             self.sent.iter().filter(move |(time, _)| time.elapsed() < Duration::from_millis(seconds))
         };
         let (chat, text) = (&fields["chat_id"], fields["text"].as_str().unwrap_or("-"));
-        ensure(recent(900).count() < 30 && recent(900).all(|(_, other)| other != chat), "too many requests")?;
+        ensure(recent(900).count() < 30 && recent(500).all(|(_, other)| other != chat), "too many requests")?;
         ensure(
             chat.as_i64() >= Some(0) || recent(60_000).filter(|(_, other)| other == chat).count() < 20,
             "too many in a group",

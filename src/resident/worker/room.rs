@@ -11,7 +11,7 @@ use broker::{Gate, Notice};
 use futures_util::FutureExt;
 use sandbox::{Access, Sandbox};
 use tokio::sync::Mutex;
-use workspace::{Checkpoint, Project, Storage};
+use workspace::{Checkpoint, Parcel, Project, Storage};
 
 use super::mirror::Mirror;
 use super::{Worker, log};
@@ -148,7 +148,7 @@ impl Room {
         let storage = Storage::new(agent.state().join("sandboxes").join(name.replace(' ', "+")));
         let root = if isolates { PathBuf::from(ROOT) } else { storage.copy() };
         fs_err::create_dir_all(storage.copy())?;
-        let mut spec = home.lasting_sandbox(equipment, &storage, &root, choices.mounts)?;
+        let mut spec = home.lasting_sandbox(equipment, &storage, &root, choices.mounts.clone())?;
         spec.executables = settings.executables.clone();
 
         let title = format!("the {} sandbox of {}", class.name, agent.name);
@@ -158,6 +158,10 @@ impl Room {
             let (proxy, gate, notices) = open_gate(&session, wiring, &mut spec)?;
             let mut sandbox = spec.launch_somehow()?.connect(&spec).await?;
             proxy.attend(sandbox.connections.take());
+            if spec.backend.is_machine() && !choices.mounts.is_empty() {
+                let parcels = choices.mounts.iter().map(|mount| Parcel::of(mount, spec.hidden.clone()));
+                workspace::send_parcels(&sandbox.link, parcels.collect()).await?;
+            }
             sandbox.warnings.iter().try_for_each(|warning| session.warn(warning.clone()))?;
             anyhow::Ok((Setting::of(&spec, &gate, root.clone())?, sandbox, gate, notices))
         };
