@@ -50,6 +50,7 @@ struct Inputs {
     /// The last version that was trusted stays in force: a sandbox could edit away the deny rules.
     project: ProjectFile,
     allow: Vec<Rule>,
+    deny: Vec<Rule>,
     /// A sandbox's placeholders are fixed at its start, so these are too.
     secrets: Vec<String>,
     searches: bool,
@@ -80,6 +81,7 @@ impl Wiring {
             root: root.to_owned(),
             project: project.clone(),
             allow,
+            deny: Vec::new(),
             secrets,
             searches,
             awaits_plan: false,
@@ -127,6 +129,11 @@ impl Wiring {
 
     pub fn cap(&mut self, cost: Option<Dollars>) {
         self.caps.session.cost = cost.map_or(self.caps.session.cost, |Dollars(cost)| cost);
+    }
+
+    pub fn deny(&mut self, rules: &[Rule]) {
+        self.inputs.deny.extend_from_slice(rules);
+        self.policy.deny.extend_from_slice(rules);
     }
 
     pub fn go_offline(&mut self) {
@@ -178,7 +185,7 @@ impl Inputs {
         policy.allow = [&own.allow[..], &project.allow, &self.allow].concat();
         check_plain_rules(&policy.allow)?;
         policy.awaits_plan = self.awaits_plan;
-        policy.deny = [&own.deny[..], &project.deny].concat();
+        policy.deny = [&own.deny[..], &project.deny, &self.deny].concat();
         policy.private = [&own.private[..], &project.private].concat();
         (policy.max_request_size, policy.max_response_size) = (own.max_request_size, own.max_response_size);
         for name in &self.secrets {

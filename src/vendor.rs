@@ -50,6 +50,9 @@ struct Description {
     login_variables: BTreeMap<String, String>,
     #[serde(default)]
     files: BTreeMap<String, String>,
+    /// Requests that it makes by itself, which are not worth a question.
+    #[serde(default)]
+    deny: Vec<broker::policy::Rule>,
     #[serde(default)]
     events: Vec<Picker>,
     login: Option<Subscription>,
@@ -138,6 +141,10 @@ impl Vendor {
 }
 
 impl Hired {
+    pub fn denials(&self) -> &[broker::policy::Rule] {
+        &self.vendor.description.deny
+    }
+
     /// For the log.
     pub fn title(&self) -> String {
         let model = self.model.as_ref().map(|model| format!(" ({model})")).unwrap_or_default();

@@ -38,6 +38,7 @@ pub async fn run(home: &Home, mut flags: Exec, json: bool) -> Result<u8> {
     blueprint.wiring.cap(flags.vendors.max_cost);
     let arguments: Vec<_> = flags.command.iter().map(|word| word.to_string_lossy().into_owned()).collect();
     let hired = vendors::hire(home, &mut flags.command, &flags.vendors, &blueprint.wiring.variables())?;
+    hired.iter().for_each(|hired| blueprint.wiring.deny(hired.denials()));
     let equipment = blueprint.equip(Provisions { home, config: &config }).await?;
     let mut signals = Signals::catch(&[STOPPING, ALSO_PASSED].concat())?;
     let store = home.store()?;

@@ -128,9 +128,11 @@ async fn start(named: &Named<'static>, is_brief: bool) -> Result<(Rc<Supervisor>
     let (home, record) = (named.home, named.record()?);
     let mut session = Session::claim(home, Box::leak(Box::new(home.store()?)), &named.id)?;
     let config = if is_brief { Config::default() } else { home.config()? };
-    let wiring = wiring(home, &config, &record, is_brief)?;
+    let mut wiring = wiring(home, &config, &record, is_brief)?;
     let hire = |name: &String| Vendor::open(home, name)?.hire(home, &config, None);
-    let hired = record.launch.vendors.iter().filter(|_| !is_brief).map(hire).collect::<Result<_>>()?;
+    let hired: Vec<_> =
+        record.launch.vendors.iter().filter(|_| !is_brief).map(hire).collect::<Result<_>>()?;
+    hired.iter().for_each(|hired| wiring.deny(hired.denials()));
     let mut spec =
         named.spec(Provisions { home, config: &home.config().unwrap_or_default() }, &record).await?;
     let (proxy, gate, mut notices) = open_gate(&session, wiring, &mut spec)?;

@@ -101,7 +101,8 @@ fn works_headless_and_at_a_terminal_without_a_prompt(vendor: Vendor) {
     let terminal = Terminal::run(rig.command(&["exec", "--", vendor.name]));
     terminal.wait_for(vendor.ready);
     terminal.press("Begin");
-    terminal.wait_for("Begin");
+    // It may be drawn a letter at a time.
+    wait_until("it is typed", || terminal.rows().concat().contains("Begin"));
     // Each takes a key that comes with others for part of a paste.
     wait_until("the message is sent", || {
         std::thread::sleep(std::time::Duration::from_millis(300));
@@ -110,6 +111,7 @@ fn works_headless_and_at_a_terminal_without_a_prompt(vendor: Vendor) {
     });
     terminal.wait_for("Allfinished").signal(rustix::process::Signal::KILL);
     assert_holds(&seen.lock().unwrap()[3].text(), &["42"]);
+    assert_eq!(rig.events_of("permission"), [json!(null); 0]);
 }
 
 fn waits_for_a_usage_limit_and_stops_at_its_cap(vendor: Vendor) {
