@@ -54,8 +54,9 @@ pub fn compare_iterations(scene: &Scene) -> Result<()> {
         }
         time(scene.command(STEADING, &folder).args(["loop", "Go."]).args(within))?;
         let arrivals = std::mem::take(&mut *arrivals.lock().unwrap_or_else(PoisonError::into_inner));
-        let ours =
-            median(arrivals[1..].chunks_exact(2).map(|pair| milliseconds(pair[1] - pair[0])).collect());
+        let ours = median(
+            arrivals[1..].as_chunks::<2>().0.iter().map(|pair| milliseconds(pair[1] - pair[0])).collect(),
+        );
         table::compare(
             &format!("Between iterations in 50,000 files{measure}, ms"),
             ours,

@@ -24,7 +24,7 @@ pub fn transcript(store: &Store, session: &Session) -> Result<(Transcript, Optio
         match event {
             Event::Uncompacted { compaction } => undone.push(compaction),
             Event::Compacted { transcript, .. } => {
-                start = Some((transcript, sequence)).filter(|_| !undone.contains(&sequence))
+                start = (!undone.contains(&sequence)).then_some((transcript, sequence))
             }
             Event::Iteration { is_fresh: true, .. } => return false,
             event => events.push(event),

@@ -69,7 +69,7 @@ impl<'a> Named<'a> {
         let (mut parts, mut nested) = (self.parts()?, None);
         if let Some(wanted) = only.map(|name| name.trim_start_matches("./").trim_end_matches('/')) {
             let is_clone = parts.iter().any(|part| part.name() == Some(wanted));
-            parts.retain(|part| part.name() == Some(wanted).filter(|_| is_clone));
+            parts.retain(|part| part.name() == is_clone.then_some(wanted));
             if !is_clone {
                 let folder = RelativePath::new(wanted).ok();
                 let is_known = wanted == "."
@@ -86,7 +86,7 @@ impl<'a> Named<'a> {
         }
         let ((visiting, _brief), mut work) = (self.look_in().await?, Vec::new());
         for part in parts {
-            let output = Some(visiting.setting.output.as_path()).filter(|_| part.clone.is_none());
+            let output = part.clone.is_none().then_some(visiting.setting.output.as_path());
             let mut checkpoint = part.storage.survey(&visiting.sandbox, output).await?;
             if let Some(folder) = &nested {
                 checkpoint.keep_repository(&part.storage.base()?, folder.as_ref());

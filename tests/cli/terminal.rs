@@ -59,7 +59,7 @@ impl Terminal {
 
     /// The rows that a terminal would hold now, those that have scrolled away included.
     pub fn rows(&self) -> Vec<String> {
-        let mut terminal = vt100::Parser::new(1000, 80, 0);
+        let mut terminal = vt100::Parser::new(1000.try_into().unwrap(), vt100::Parser::DEFAULT_COLS, 0);
         terminal.process(&self.screen.lock().unwrap());
         terminal.screen().contents().lines().map(|row| row.trim_end().to_owned()).collect()
     }

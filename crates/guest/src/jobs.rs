@@ -4,6 +4,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
+use std::num::NonZeroU16;
 use std::rc::Rc;
 
 use tokio::io::{AsyncWrite, DuplexStream, WriteHalf};
@@ -55,7 +56,7 @@ impl Jobs {
         let job = Rc::new(Job {
             title: command.title(),
             input: input.into(),
-            terminal: vt100::Parser::new(size.rows, size.columns, 0).into(),
+            terminal: vt100::Parser::new(side(size.rows), side(size.columns), 0).into(),
             recent: RefCell::default(),
             length: Cell::new(0),
             exit: Cell::new(None),
@@ -87,8 +88,7 @@ impl Jobs {
 
     pub(crate) fn resize(&self, id: Id, size: TerminalSize) {
         if let Some(job) = self.0.borrow().get(&id) {
-            let TerminalSize { rows, columns } = bounded(size);
-            job.terminal.borrow_mut().screen_mut().set_size(rows, columns);
+            job.terminal.borrow_mut().set_size(side(size.rows), side(size.columns));
         }
     }
 
@@ -154,10 +154,15 @@ impl Job {
     fn screen(&self) -> Vec<u8> {
         let terminal = self.terminal.borrow();
         let screen = terminal.screen();
-        [if screen.alternate_screen() { ALTERNATE_SCREEN } else { b"" }, &screen.state_formatted()].concat()
+        [if screen.alternate_screen() { ALTERNATE_SCREEN } else { b"" }, screen.state_formatted().as_bytes()]
+            .concat()
     }
 }
 
 fn bounded(TerminalSize { rows, columns }: TerminalSize) -> TerminalSize {
-    TerminalSize { rows: rows.clamp(2, LARGEST_SIDE), columns: columns.clamp(2, LARGEST_SIDE) }
+    TerminalSize { rows: side(rows).get(), columns: side(columns).get() }
+}
+
+fn side(cells: u16) -> NonZeroU16 {
+    NonZeroU16::MIN.saturating_add(cells.clamp(2, LARGEST_SIDE) - 1)
 }

@@ -7,7 +7,9 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
-use russh_sftp::protocol::{self, Attrs, Data, FileAttributes, Handle, Name, OpenFlags, Status, StatusCode};
+use russh_sftp::protocol::{
+    self, Attrs, Data, FileAttributes, Handle, Name, OpenFlags, SftpHandle, Status, StatusCode,
+};
 use russh_sftp::server::{Handler, StatusReply};
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
 use tokio::net::unix::pipe;
@@ -18,8 +20,8 @@ const READ_BYTES: u32 = 255 << 10;
 const NAMES_AT_ONCE: usize = 100;
 
 struct Server {
-    files: HashMap<String, File>,
-    folders: HashMap<String, ReadDir>,
+    files: HashMap<SftpHandle, File>,
+    folders: HashMap<SftpHandle, ReadDir>,
     handles: u64,
     /// Dropped with the server, when its input ends.
     _serving: oneshot::Sender<()>,
@@ -38,12 +40,12 @@ pub(crate) async fn serve() -> anyhow::Result<()> {
 }
 
 impl Server {
-    fn new_handle(&mut self) -> String {
+    fn new_handle(&mut self) -> SftpHandle {
         self.handles += 1;
-        self.handles.to_string()
+        self.handles.to_string().into()
     }
 
-    fn file(&self, handle: &str) -> io::Result<&File> {
+    fn file(&self, handle: &SftpHandle) -> io::Result<&File> {
         self.files.get(handle).ok_or(ErrorKind::InvalidInput.into())
     }
 }
@@ -68,13 +70,13 @@ impl Handler for Server {
         Ok(Handle { id, handle })
     }
 
-    async fn close(&mut self, id: u32, handle: String) -> Result<Status, Failure> {
+    async fn close(&mut self, id: u32, handle: SftpHandle) -> Result<Status, Failure> {
         self.files.remove(&handle);
         self.folders.remove(&handle);
         done(id, Ok(()))
     }
 
-    async fn read(&mut self, id: u32, handle: String, offset: u64, length: u32) -> Result<Data, Failure> {
+    async fn read(&mut self, id: u32, handle: SftpHandle, offset: u64, length: u32) -> Result<Data, Failure> {
         let mut data = vec![0; length.min(READ_BYTES) as usize];
         match self.file(&handle)?.read_at(&mut data, offset)? {
             0 => Err(Failure(StatusCode::Eof.into())),
@@ -88,7 +90,7 @@ impl Handler for Server {
     async fn write(
         &mut self,
         id: u32,
-        handle: String,
+        handle: SftpHandle,
         offset: u64,
         data: Vec<u8>,
     ) -> Result<Status, Failure> {
@@ -103,7 +105,7 @@ impl Handler for Server {
         Ok(Attrs { id, attrs: attributes(&std::fs::symlink_metadata(path)?) })
     }
 
-    async fn fstat(&mut self, id: u32, handle: String) -> Result<Attrs, Failure> {
+    async fn fstat(&mut self, id: u32, handle: SftpHandle) -> Result<Attrs, Failure> {
         Ok(Attrs { id, attrs: attributes(&self.file(&handle)?.metadata()?) })
     }
 
@@ -114,7 +116,12 @@ impl Handler for Server {
         done(id, change(&path, &wanted))
     }
 
-    async fn fsetstat(&mut self, id: u32, handle: String, wanted: FileAttributes) -> Result<Status, Failure> {
+    async fn fsetstat(
+        &mut self,
+        id: u32,
+        handle: SftpHandle,
+        wanted: FileAttributes,
+    ) -> Result<Status, Failure> {
         let file = self.file(&handle)?;
         wanted.size.map_or(Ok(()), |size| file.set_len(size))?;
         done(id, change(&format!("/proc/self/fd/{}", file.as_raw_fd()), &wanted))
@@ -126,7 +133,7 @@ impl Handler for Server {
         Ok(Handle { id, handle })
     }
 
-    async fn readdir(&mut self, id: u32, handle: String) -> Result<Name, Failure> {
+    async fn readdir(&mut self, id: u32, handle: SftpHandle) -> Result<Name, Failure> {
         let describe = |entry: std::fs::DirEntry| {
             Some(protocol::File::new(
                 entry.file_name().to_string_lossy(),

@@ -105,7 +105,7 @@ pub struct Known<'a> {
 
 impl<'a> Known<'a> {
     pub async fn send(&self, stream: &mut Stream) -> io::Result<()> {
-        for piece in postcard::to_allocvec(self).map_err(io::Error::other)?.chunks(CHUNK_BYTES) {
+        for piece in postcard::to_vec(self).map_err(io::Error::other)?.chunks(CHUNK_BYTES) {
             frame::send_data(stream, Channel::Output, piece).await?;
         }
         frame::send(stream, &()).await

@@ -75,15 +75,16 @@ impl Config {
     pub(crate) fn parse(listing: &[u8]) -> Self {
         let listing = String::from_utf8_lossy(listing);
         let fields: Vec<&str> = listing.split('\0').collect();
-        let settings = fields.chunks_exact(3).filter(|fields| fields[0] != "command").map(|fields| {
-            let (key, value) = fields[2].split_once('\n').unwrap_or((fields[2], "true"));
-            Setting {
-                is_local: matches!(fields[0], "local" | "worktree"),
-                file: fields[1].strip_prefix("file:").map(PathBuf::from),
-                key: key.to_owned(),
-                value: value.to_owned(),
-            }
-        });
+        let settings =
+            fields.as_chunks::<3>().0.iter().filter(|fields| fields[0] != "command").map(|fields| {
+                let (key, value) = fields[2].split_once('\n').unwrap_or((fields[2], "true"));
+                Setting {
+                    is_local: matches!(fields[0], "local" | "worktree"),
+                    file: fields[1].strip_prefix("file:").map(PathBuf::from),
+                    key: key.to_owned(),
+                    value: value.to_owned(),
+                }
+            });
         Self(settings.collect())
     }
 

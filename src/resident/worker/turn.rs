@@ -72,7 +72,7 @@ impl Talk {
                 self.key.clone(),
             )
         });
-        let mut message = Some(text).filter(|_| !is_resumed);
+        let mut message = (!is_resumed).then_some(text);
         loop {
             let running = self.start(&mut engagement, &store, message.as_deref()).await?;
             let working = async {

@@ -135,7 +135,7 @@ impl Endpoint {
 
     /// Returns whether one was left.
     pub(crate) fn take_step(&self) -> bool {
-        self.steps_left.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(1)).is_ok()
+        self.steps_left.try_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(1)).is_ok()
     }
 
     /// For a client's path, which starts with a version of its own.

@@ -49,8 +49,8 @@ impl Inference {
     }
 
     pub(crate) fn model_in_path(self, access: &Access) -> Option<String> {
-        Some(access.path.raw.rsplit_once("/models/")?.1.split(':').next()?.to_owned())
-            .filter(|_| self.0 == Api::Gemini)
+        let model = access.path.raw.rsplit_once("/models/")?.1.split(':').next()?;
+        (self.0 == Api::Gemini).then(|| model.to_owned())
     }
 }
 
