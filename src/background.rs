@@ -94,6 +94,6 @@ pub async fn stop(folder: &Path) -> Result<bool> {
 }
 
 /// The socket's path may be too long for one, so it is reached through its folder's descriptor.
-fn socket_in(folder: &File) -> String {
+pub fn socket_in(folder: &File) -> String {
     format!("/proc/self/fd/{}/socket", folder.as_raw_fd())
 }

@@ -2,6 +2,7 @@
 
 mod loops;
 mod named;
+mod plugins;
 mod residents;
 
 use std::ffi::OsString;
@@ -16,6 +17,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::loops::{Loop, Watch};
 pub use self::named::{Attach, Cp, Down, Pair, Snapshot, Ssh, Supervise, Sync, Up};
+pub use self::plugins::{AddPlugin, Plugin};
 pub use self::residents::{Init, Preset, Search, Serve};
 use crate::config::Dollars;
 use crate::mount::NamedMount;
@@ -104,6 +106,9 @@ pub enum Command {
     /// Store the secrets that sandboxes may use without seeing them
     #[command(subcommand)]
     Secret(Secret),
+    /// Add, list and remove the MCP servers whose tools agents get
+    #[command(subcommand)]
+    Plugin(Plugin),
     /// Show this project's steading.toml, and let it take effect
     Trust(Trust),
     /// Check that everything works, and say how to fix what does not

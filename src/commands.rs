@@ -9,6 +9,7 @@ mod exec;
 mod image;
 mod log;
 mod ls;
+mod plugin;
 pub mod receipt;
 pub mod rewind;
 mod rm;
@@ -46,6 +47,7 @@ pub async fn run(Cli { command, json }: Cli) -> Result<u8> {
         Command::Trust(flags) => return trust::run(&Home::open()?, flags, json).await,
         Command::Allow(flags) => allow::run(&Home::open()?, flags, json).await?,
         Command::Secret(command) => secret::run(&Home::open()?, command, json).await?,
+        Command::Plugin(command) => Box::pin(plugin::run(&Home::open()?, command, json)).await?,
         Command::Image(command) => image::run(&Home::open()?, command, json).await?,
         Command::Rewind(flags) => drop(rewind::run(&Home::open()?, flags, json).await?),
         Command::Fork(flags) => drop(rewind::fork(&Home::open()?, flags, json).await?),

@@ -42,6 +42,10 @@ pub struct Config {
     #[serde(rename = "loop")]
     pub loops: Loops,
     pub watch: crate::watcher::Settings,
+    pub plugins: BTreeMap<crate::plugins::Name, crate::plugins::Settings>,
+    pub hooks: Vec<crate::hooks::Hook>,
+    #[serde(skip)]
+    pub plugin_share: crate::plugins::Share,
     /// For a resident agent: its name, and the file that has these settings with its own laid over them.
     #[serde(skip)]
     pub resident: Option<(String, PathBuf)>,

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use broker::model::{Completion, Model, Progress, TooLong, Transcript};
 use broker::{Cap, OverBudget};
 use store::Event;
-use wire::conversation::{Request, Response, Task};
+use wire::conversation::{Preamble, Request, Response, Task};
 use wire::{Open, frame, limits};
 
 pub use self::serving::answer_to;
@@ -21,7 +21,7 @@ use crate::cli::Grants;
 use crate::config::{AgentSettings, Limits};
 use crate::ending::Ending;
 use crate::person::Person;
-use crate::session::Running;
+use crate::session::{Extensions, Running};
 use crate::skills::Skills;
 
 /// What one message of the agent counts for at least, so that empty ones are not free.
@@ -50,6 +50,7 @@ pub struct Stage<'a> {
     pub running: &'a Running<'a>,
     pub person: &'a Person,
     pub skills: &'a Skills,
+    pub extensions: &'a Extensions,
     pub settings: &'a AgentSettings,
     pub grants: &'a Grants,
 }
@@ -69,9 +70,14 @@ pub struct Conversation<'a> {
     limits: Limits,
     /// For a subagent: the id of its call, and what it may still spend.
     aside: Option<(&'a str, Cap)>,
-    /// These two are since the latest reply.
+    /// As the agent has it, without the plugins' tools.
+    preamble: Preamble,
+    has_plugin_tools: bool,
+    /// These three are since the latest reply.
     received_bytes: usize,
     served: HashSet<String>,
+    /// The calls that no hook has refused.
+    cleared: HashSet<String>,
     /// The latest reply, after any that it carries on from.
     last_text: String,
     is_continued: bool,
@@ -107,7 +113,10 @@ impl<'a> Conversation<'a> {
             limits,
             aside: None,
             received_bytes: 0,
+            preamble: Preamble::default(),
+            has_plugin_tools: false,
             served: HashSet::new(),
+            cleared: HashSet::new(),
             last_text: String::new(),
             is_continued: false,
         }
@@ -150,20 +159,34 @@ impl<'a> Conversation<'a> {
     async fn handle(&mut self, request: Request) -> Result<Next> {
         let transcript = &mut self.mind.transcript;
         let event = match request {
-            Request::Begin(preamble) => transcript.introduce(&preamble).then_some(Event::Preamble(preamble)),
+            Request::Begin(preamble) => {
+                self.preamble = preamble;
+                return self.introduce(true).await.map(|()| Next::Listen);
+            }
             Request::Say(text) => {
                 transcript.note(text.clone());
                 Some(Event::Nudge { text })
             }
             Request::Started(id) => {
-                let call =
-                    transcript.open_call(&id).context("the agent ran a call that the model did not make")?;
+                let call = transcript
+                    .open_call(&id)
+                    .context("the agent ran a call that the model did not make")?
+                    .clone();
                 if let Person::Remote(talk) = self.stage.person {
-                    talk.show_progress(call);
+                    talk.show_progress(&call);
                 }
-                Some(Event::ToolCall(call.clone()))
+                self.log(Event::ToolCall(call.clone()))?;
+                let refusal = self.stage.extensions.hooks.before(&self.stage.running.sandbox, &call).await;
+                self.cleared.extend(refusal.is_none().then_some(id));
+                let verdict = self.task.has_hooks.then(|| Response::Served(refusal.into_iter().collect()));
+                return Ok(verdict.map_or(Next::Listen, Next::Respond));
             }
-            Request::Finished(result) => {
+            Request::Finished(mut result) => {
+                if let Some(call) =
+                    transcript.open_call(&result.call_id).filter(|call| self.cleared.contains(&call.id))
+                {
+                    self.stage.extensions.hooks.after(&self.stage.running.sandbox, call, &mut result).await;
+                }
                 transcript.add_result(result.clone()).context("the agent spoke out of turn")?;
                 Some(Event::ToolResult(result))
             }
@@ -191,6 +214,23 @@ impl<'a> Conversation<'a> {
         event.map_or(Ok(()), |event| self.log(event).map(drop)).map(|()| Next::Listen)
     }
 
+    /// The plugins' tools can change at any step, and the agent's own only where `is_new`.
+    async fn introduce(&mut self, is_new: bool) -> Result<()> {
+        let Stage { extensions, running, .. } = self.stage;
+        let offered = if self.task.tools.plugins { extensions.plugins.offer().await } else { Vec::new() };
+        extensions.pass_remarks(&running.session)?;
+        if !is_new && offered.is_empty() && !self.has_plugin_tools {
+            return Ok(());
+        }
+        self.has_plugin_tools = !offered.is_empty();
+        let mut preamble = self.preamble.clone();
+        preamble.tools.extend(offered);
+        if self.mind.transcript.introduce(&preamble) {
+            self.log(Event::Preamble(preamble))?;
+        }
+        Ok(())
+    }
+
     async fn step(&mut self) -> Result<Next> {
         let limit = |reason| Ok(Next::End(TurnEnd::Stopped(Ending::Limit(reason))));
         if let Some(talk) = self.stage.person.at_home().filter(|_| self.mind.steps > 0)
@@ -211,6 +251,7 @@ impl<'a> Conversation<'a> {
             self.log(Event::Message { text: text.clone(), steers: true })?;
             self.mind.transcript.say(text);
         }
+        self.introduce(false).await?;
         let Completion { reply, usage, cost } = match self.complete().await {
             Err(error) => return error.downcast().and_then(|OverBudget(reason)| limit(reason)),
             Ok(completion) => completion,
@@ -236,6 +277,7 @@ impl<'a> Conversation<'a> {
         }
         (self.mind.steps, self.received_bytes) = (self.mind.steps + 1, 0);
         self.served.clear();
+        self.cleared.clear();
         // The first request did not wait for the copy. Its calls must.
         running.ready().await?;
         self.stage.skills.deliver(running).await?;

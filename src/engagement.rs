@@ -13,9 +13,10 @@ use crate::config::{Approval, Limits};
 use crate::conversation::{Conversation, LinkLost, Mind, Stage, TurnEnd, answer_to, history};
 use crate::ending::{Ending, bad_usage, status};
 use crate::home::Home;
+use crate::hooks::Moment;
 use crate::person::Person;
 use crate::resident::Talk;
-use crate::session::{Purpose, Running};
+use crate::session::{Extensions, Purpose, Running};
 use crate::signals::Signals;
 use crate::skills::Skills;
 
@@ -112,8 +113,8 @@ impl<'a> Engagement<'a> {
 
     /// Returns whether there was anything to summarise.
     pub async fn compact(&mut self, running: &Running<'_>) -> Result<bool> {
-        let skills = self.skills(running);
-        self.conversation(running, &skills)?.compact(true).await
+        let (skills, extensions) = (self.skills(running), running.extensions(&self.booking.config).await?);
+        self.conversation(running, &skills, extensions)?.compact(true).await
     }
 
     /// Shows a turn's result, and says how its sandbox is to end.
@@ -155,9 +156,13 @@ impl<'a> Engagement<'a> {
         let skills = self.skills(running);
         skills.complaints.iter().try_for_each(|complaint| session.warn(complaint.clone()))?;
         let (person, period) = (self.person.clone(), self.booking.config.agent.checkpoint_period());
+        let working = async {
+            let extensions = running.extensions(&self.booking.config).await?;
+            self.conversation(running, &skills, extensions)?.take_turn().await
+        };
         tokio::select! {
             biased;
-            ended = self.conversation(running, &skills)?.take_turn() => ended,
+            ended = working => ended,
             failed = running.attend_questions(&person) => match failed? {},
             never = running.keep_saving(period) => match never {},
         }
@@ -187,12 +192,14 @@ impl<'a> Engagement<'a> {
         &'s mut self,
         running: &'s Running<'s>,
         skills: &'s Skills,
+        extensions: &'s Extensions,
     ) -> Result<Conversation<'s>> {
-        let task = self.brief(running, skills)?;
+        let task =
+            Task { has_hooks: extensions.hooks.has(Moment::BeforeTool), ..self.brief(running, skills)? };
         let (person, settings, grants) =
             (&self.person, &self.booking.config.agent, &self.booking.flags.grants);
         Ok(Conversation::new(
-            Stage { running, person, skills, settings, grants },
+            Stage { running, person, skills, extensions, settings, grants },
             &mut self.mind,
             task,
             self.limits,
@@ -227,6 +234,8 @@ impl<'a> Engagement<'a> {
             .transpose()?;
         let mut tools = self.booking.config.tools;
         tools.plan |= place.awaits_plan;
+        // Nothing says which of their tools only read.
+        tools.plugins &= !place.awaits_plan;
         let residence = self.person.at_home().map(Talk::residence).transpose()?;
         let instructions = residence.is_none().then(|| running.project.instructions());
         Ok(Task {
@@ -244,6 +253,7 @@ impl<'a> Engagement<'a> {
                 repeats_before_warning: settings.repeats_before_warning,
             },
             is_subagent: false,
+            has_hooks: false,
         })
     }
 }

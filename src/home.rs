@@ -1,6 +1,7 @@
 //! Where steading keeps its own files.
 
 use std::cell::OnceCell;
+use std::io::Write;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
@@ -12,6 +13,7 @@ use store::Store;
 use crate::config::Config;
 use crate::ending::bad_usage;
 
+#[derive(Clone)]
 pub struct Home {
     pub account: Account,
     /// Holds config.toml, and need not exist.
@@ -46,6 +48,26 @@ impl Home {
 
     pub fn config(&self) -> Result<Config> {
         Config::load(&self.config_file()).map_err(bad_usage)
+    }
+
+    /// Keeps the comments and the permissions, and a link to the file stays one.
+    pub fn edit_config(&self, edit: impl FnOnce(&mut toml_edit::DocumentMut) -> Result<()>) -> Result<()> {
+        let file = real(&self.config_file());
+        let folder = file.parent().context("the config file has no folder")?;
+        fs_err::create_dir_all(folder)?;
+        let turn = fs_err::File::open(folder)?.into_file();
+        turn.lock()?;
+        self.config()?;
+        let text = if file.exists() { fs_err::read_to_string(&file)? } else { String::new() };
+        let mut document = text.parse()?;
+        edit(&mut document)?;
+        let text = document.to_string();
+        crate::config::parse::<Config>(&text, &file).map_err(bad_usage)?;
+        let mut draft = tempfile::NamedTempFile::new_in(folder)?;
+        draft.write_all(text.as_bytes())?;
+        file.metadata().map_or(Ok(()), |earlier| draft.as_file().set_permissions(earlier.permissions()))?;
+        draft.as_file().sync_data()?;
+        Ok(draft.into_temp_path().persist(&file)?)
     }
 
     /// Opens it unless `slot` holds it already.

@@ -12,11 +12,13 @@ mod conversation;
 mod ending;
 mod engagement;
 mod home;
+mod hooks;
 mod loops;
 mod mount;
 mod named;
 mod network;
 mod person;
+mod plugins;
 mod project_file;
 mod provisions;
 mod resident;
@@ -64,7 +66,10 @@ fn main() -> ExitCode {
 fn run(cli: Cli) -> anyhow::Result<u8> {
     // One thread: a sandbox dies with the thread that started it, and no step waits for a wake-up.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let status = runtime.block_on(commands::run(cli));
+    let status = {
+        let tasks = tokio::task::LocalSet::new();
+        tasks.block_on(&runtime, commands::run(cli))
+    };
     // A thread may still be blocked on our input.
     runtime.shutdown_background();
     status

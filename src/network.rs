@@ -3,10 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use broker::policy::{Mode, Policy, Preset, Rule, SecretSettings};
+use broker::policy::{Host, Mode, Policy, Preset, Rule, SecretSettings};
 use broker::registries::Discovery;
-use broker::{Caps, Gate, GateSettings, Notice, Upstream, UpstreamSettings};
+use broker::{Caps, Furnishing, Gate, GateSettings, Notice, Proxy, Upstream, UpstreamSettings};
 use diagnostic::{Advise, did_you_mean, problem};
+use sandbox::Spec;
 use secrecy::SecretString;
 use store::Store;
 use tokio::sync::mpsc;
@@ -56,6 +57,8 @@ struct Inputs {
     searches: bool,
     awaits_plan: bool,
     is_offline: bool,
+    /// The name of the plugin whose rules these are, and the hosts that may be private for it.
+    plugin: Option<(String, Vec<Host>)>,
 }
 
 impl Wiring {
@@ -86,6 +89,7 @@ impl Wiring {
             searches,
             awaits_plan: false,
             is_offline: false,
+            plugin: None,
         };
         let stored = inputs.stored()?;
         if let Some(unknown) =
@@ -122,6 +126,20 @@ impl Wiring {
             .map_err(bad_usage)
     }
 
+    /// Of the config's rules, only those that deny hold for it. Nobody is asked.
+    pub fn for_plugin(
+        home: &Home,
+        config: &Config,
+        name: &str,
+        grants: &Grants,
+        private: Vec<Host>,
+    ) -> Result<Self> {
+        let mut wiring = Self::new(home, config, &home.data, &Default::default(), grants, false)?;
+        (wiring.inputs.plugin, wiring.has_person) = (Some((name.to_owned(), private)), false);
+        wiring.policy = wiring.inputs.policy(config, &wiring.inputs.stored()?)?;
+        Ok(wiring)
+    }
+
     /// Those that hold the secrets' placeholders.
     pub fn variables(&self) -> Vec<String> {
         self.policy.secrets.iter().map(|(name, secret)| secret.variable(name)).collect()
@@ -148,6 +166,7 @@ impl Wiring {
         let Self { mut inputs, policy, upstream, values, tariffs, caps, budget, has_person } = self;
         let store = home.store()?;
         let (mut seen, agent) = (inputs.stamp(&store), inputs.agent.clone());
+        let plugin = inputs.plugin.clone().map(|(name, _)| name);
         let reload = move |store: &Store| {
             let now = inputs.stamp(store);
             (std::mem::replace(&mut seen, now.clone()) != now).then(|| inputs.reload(store))
@@ -164,9 +183,25 @@ impl Wiring {
             budget: budget.unwrap_or(session.id.clone()),
             tariffs,
             person: has_person.then(|| Discovery::new(home.account.home.clone())),
+            plugin,
             data: home.data.clone(),
             settings_folder: home.settings.clone(),
         })
+    }
+
+    /// Also gives `spec` what a sandbox needs in order to use the gate.
+    pub fn open_for(
+        self,
+        spec: &mut Spec,
+        home: &Home,
+        session: &store::Session,
+    ) -> Result<(Proxy, Gate, mpsc::Receiver<Notice>)> {
+        let (gate, notices) = self.open(home, session)?;
+        let proxy = Proxy::new(gate.clone())?;
+        let Furnishing { variables, forwarded, has_tunnels } = proxy.furnishing()?;
+        let (certificate, is_sealed) = (proxy.certificate().to_owned(), !gate.can_admit()?);
+        spec.network = sandbox::Network { certificate, has_tunnels, is_sealed, variables, forwarded };
+        Ok((proxy, gate, notices))
     }
 }
 
@@ -187,6 +222,11 @@ impl Inputs {
         policy.awaits_plan = self.awaits_plan;
         policy.deny = [&own.deny[..], &project.deny, &self.deny].concat();
         policy.private = [&own.private[..], &project.private].concat();
+        if let Some((_, private)) = &self.plugin {
+            policy.mode = if own.mode == Mode::None { Mode::None } else { Mode::Ask };
+            policy.allow = self.allow.clone();
+            policy.private.extend_from_slice(private);
+        }
         (policy.max_request_size, policy.max_response_size) = (own.max_request_size, own.max_response_size);
         for name in &self.secrets {
             let Some(secret) = settings_of(name, config, stored)? else { continue };
@@ -198,7 +238,7 @@ impl Inputs {
         }
         if let Some(search) = config.search().filter(|_| self.searches) {
             let (url, value) = (search.url()?, search.key());
-            policy.private.extend(broker::policy::Host::of_url(&url));
+            policy.private.extend(Host::of_url(&url));
             let allow = Some(vec![
                 format!("READ {url}")
                     .parse()

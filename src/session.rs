@@ -3,6 +3,7 @@
 mod blueprint;
 mod choices;
 mod errand;
+mod extensions;
 mod lookup;
 mod recovery;
 mod running;
@@ -25,8 +26,9 @@ use workspace::{Filled, Project, Storage};
 pub use self::blueprint::Blueprint;
 pub use self::choices::Choices;
 pub use self::errand::Errand;
+pub use self::extensions::Extensions;
 pub use self::lookup::{Lookup, current_project, enter};
-pub use self::running::{Running, open_gate};
+pub use self::running::Running;
 pub use self::setting::Setting;
 pub use self::steps::Steps;
 use crate::home::Home;

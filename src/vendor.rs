@@ -25,7 +25,7 @@ const BUILT_IN: [(&str, &str); 3] = [
     ("codex", include_str!("../vendors/codex.toml")),
     ("gemini", include_str!("../vendors/gemini.toml")),
 ];
-const BLANKS: [&str; 7] = ["url", "key", "model", "root", "conversation", "tools", "prompt"];
+const BLANKS: [&str; 8] = ["plugins", "url", "key", "model", "root", "conversation", "tools", "prompt"];
 
 /// Arguments come in groups. One with a blank that has no value is left out, and so is such a variable.
 #[derive(Debug, Deserialize)]

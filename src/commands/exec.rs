@@ -7,6 +7,7 @@ use std::io::{self, IsTerminal};
 
 use anyhow::{Context, Result};
 use diagnostic::problem;
+use sandbox::Sandbox;
 use store::Event;
 use wire::Open;
 use wire::process::{Census, Command, Id, Terminal};
@@ -22,7 +23,7 @@ use crate::network::Wiring;
 use crate::person::Person;
 use crate::provisions::Provisions;
 use crate::screen::{DIM, Live, PLAIN, Page};
-use crate::session::{Blueprint, Running, Session};
+use crate::session::{Blueprint, Extensions, Running, Session};
 use crate::signals::{STOPPING, Signals};
 use crate::terminal;
 
@@ -56,9 +57,15 @@ pub async fn run(home: &Home, mut flags: Exec, json: bool) -> Result<u8> {
         }
         running.session.record(Event::Command { arguments })?;
         let mut command = sandbox::command_of(flags.command);
-        let _lodging =
-            vendors::lodge(&hired, &mut command, &running.sandbox, &running.gate, || running.setting())
-                .await?;
+        let _lodging = if hired.is_empty() {
+            None
+        } else {
+            let (setting, extensions) = (running.setting()?, running.extensions(&config).await?);
+            Some(
+                vendors::lodge(&hired, &mut command, &running.sandbox, &running.gate, &setting, extensions)
+                    .await?,
+            )
+        };
         let (sharing, sandbox) = (running.asker.get_mut().sharing.clone(), &running.sandbox);
         let ending = tokio::select! {
             biased;
@@ -88,16 +95,20 @@ async fn run_within(home: &Home, name: &str, flags: Exec, json: bool) -> Result<
     if hired.is_empty() {
         return attend_inside(&named, visiting, Program::New(command), json).await;
     }
-    let (store, mut wiring) = (home.store()?, Wiring::for_model(home, &home.config()?)?);
+    let (store, config) = (home.store()?, home.config()?);
+    let mut wiring = Wiring::for_model(home, &config)?;
     wiring.cap(flags.vendors.max_cost);
     // The sandbox's session lasts for months, and the cap is this command's.
     wiring.budget = Some(format!("{} {}", named.id, command.id.0));
     let session = Session::beside(home, &store, &named.id)?;
     let (gate, _) = wiring.open(home, &session.summary)?;
-    let _lodging =
-        vendors::lodge(&hired, &mut command, &visiting.sandbox, &gate, || Ok(visiting.setting.clone()))
-            .await?;
+    let (sandbox, setting) = (Sandbox::elsewhere(visiting.sandbox.link.clone()), &visiting.setting);
+    let extensions = Extensions::new(&session, &config, setting, &gate, None)?;
+    extensions.start(&sandbox, &session).await?;
+    let _lodging = vendors::lodge(&hired, &mut command, &sandbox, &gate, setting, &extensions).await?;
     let status = attend_inside(&named, visiting, Program::New(command), json).await;
+    let ending = Ending::Exited(*status.as_ref().unwrap_or(&status::EXEC_FAILED));
+    extensions.end(Some(&sandbox), &session, &ending).await?;
     gate.finish_refreshing().await;
     vendors::warn_of_cap(&gate, &session).and(status)
 }

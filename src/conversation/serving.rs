@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use store::Event;
-use wire::conversation::{Call, Response};
+use wire::conversation::{Call, Response, is_for_plugins};
 
 use super::{Conversation, Next, TurnEnd, history};
 use crate::cli::Grants;
@@ -66,6 +66,10 @@ impl Conversation<'_> {
             calls.iter().all(|call| self.task.tools.has(&call.name)),
             "the agent used a tool that is switched off"
         );
+        ensure!(
+            !self.task.has_hooks || calls.iter().all(|call| self.cleared.contains(&call.id)),
+            "the agent went past a hook"
+        );
         let mut is_new = |call: &Call| self.served.insert(call.id.clone());
         ensure!(calls.iter().all(&mut is_new), "the agent had one call served twice");
         let served = |result| Ok(Next::Respond(Response::Served(vec![result])));
@@ -93,6 +97,7 @@ impl Conversation<'_> {
                     Err(refusal) => served(call.result(Err(refusal))),
                 }
             }
+            [call] if is_for_plugins(&call.name) => served(self.stage.extensions.plugins.serve(call).await),
             [call] if let Some(talk) = self.stage.person.at_home() => {
                 served(call.result(talk.serve(call, self.task.place.awaits_plan).await))
             }

@@ -169,7 +169,9 @@ impl<'a> Worker<'a> {
             );
             ensure!(running.sandbox.run(probe, |_, _| Ok(())).await? == Exit::Code(0), missing);
         }
-        outsider.lodging.take_in(&outsider.hired, &running.sandbox, &running.gate, &running.setting()?).await
+        let (setting, extensions) = (running.setting()?, running.extensions(&outsider.booking.config).await?);
+        outsider.lodging = Lodging::default();
+        outsider.lodging.take_in(&outsider.hired, &running.sandbox, &running.gate, &setting, extensions).await
     }
 
     /// `halt` gives the reason for ending it early.

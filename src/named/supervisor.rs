@@ -28,7 +28,7 @@ use crate::home::Home;
 use crate::network::Wiring;
 use crate::project_file::ProjectFile;
 use crate::provisions::Provisions;
-use crate::session::{Session, Setting, open_gate};
+use crate::session::{Extensions, Session, Setting};
 use crate::signals::{STOPPING, Signals};
 use crate::vendor::{Hired, Lodging, Vendor};
 
@@ -46,6 +46,8 @@ pub(super) struct Supervisor {
     pub(super) gate: Gate,
     pub(super) is_brief: bool,
     hired: Vec<Hired>,
+    /// For those agents.
+    extensions: Extensions,
     /// Those of `hired` that have been found in the sandbox, with what they need.
     lodgers: tokio::sync::Mutex<(BTreeSet<String>, Lodging)>,
     /// It has as many receivers as there are people to ask.
@@ -98,6 +100,7 @@ pub async fn run(home: Home, Supervise { id, brief }: Supervise) -> Result<u8> {
     };
     let served: Result<()> = tasks.run_until(serving).await;
     background::stop_listening(&named.folder());
+    let _ = tasks.run_until(supervisor.extensions.end(None, &supervisor.session, &Ending::Done)).await;
     let ending = match served {
         Ok(()) => {
             tasks.run_until(wind_down(&sandbox)).await;
@@ -135,7 +138,7 @@ async fn start(named: &Named<'static>, is_brief: bool) -> Result<(Rc<Supervisor>
     hired.iter().for_each(|hired| wiring.deny(hired.denials()));
     let mut spec =
         named.spec(Provisions { home, config: &home.config().unwrap_or_default() }, &record).await?;
-    let (proxy, gate, mut notices) = open_gate(&session, wiring, &mut spec)?;
+    let (proxy, gate, mut notices) = wiring.open_for(&mut spec, home, &session.summary)?;
     gate.set_person_away(true);
     let mut sandbox = spec.launch_somehow()?.connect(&spec).await?;
     proxy.attend(sandbox.connections.take());
@@ -149,7 +152,9 @@ async fn start(named: &Named<'static>, is_brief: bool) -> Result<(Rc<Supervisor>
         sandbox.warnings.iter().try_for_each(|warning| session.warn(warning.clone()))?;
     }
     let (lodgers, lent, ports, followed, parked, users, was_used) = Default::default();
+    let setting = Setting::of(&spec, &gate, record.root.clone())?;
     let supervisor = Rc::new(Supervisor {
+        extensions: Extensions::new(&session, &config, &setting, &gate, None)?,
         session,
         sandbox: Sandbox::elsewhere(sandbox.link.clone()),
         spec,
@@ -240,7 +245,10 @@ impl Supervisor {
         for hired in &self.hired {
             let name = &hired.vendor.name;
             if !found.contains(name)
-                && lodging.take_in(hired, &self.sandbox, &self.gate, &self.setting()?).await.is_ok()
+                && lodging
+                    .take_in(hired, &self.sandbox, &self.gate, &self.setting()?, &self.extensions)
+                    .await
+                    .is_ok()
             {
                 found.insert(name.clone());
             }

@@ -19,12 +19,15 @@ use crate::config::{self, Config};
 use crate::network::Wiring;
 
 pub const FILE: &str = "agent.toml";
-const SHARED_KEYS: [&str; 7] = ["model", "approval", "tools", "limits", "agent", "sandbox", "network"];
+const SHARED_KEYS: [&str; 8] =
+    ["hooks", "model", "approval", "tools", "limits", "agent", "sandbox", "network"];
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
     pub secrets: Vec<String>,
+    /// Without a list, all of the config's.
+    pub plugins: Option<Vec<String>>,
     pub executables: Option<Vec<String>>,
     pub timezone: Option<String>,
     pub projects: BTreeMap<String, PathBuf>,
@@ -36,6 +39,7 @@ pub struct Settings {
     /// Only its mounts are taken from here. It and the rest are here so that an error has its line.
     pub sandbox: config::Sandbox,
     model: Option<String>,
+    hooks: Vec<crate::hooks::Hook>,
     approval: Option<config::Approval>,
     tools: wire::conversation::Tools,
     limits: config::Limits,
@@ -123,6 +127,8 @@ impl Settings {
             class.check(name).with_context(|| format!("[visibility.{name}] cannot be used"))?;
         }
         let classes = self.visibility.values();
+        let plugins = self.plugins.iter().flatten().chain(classes.clone().flat_map(|class| &class.plugins));
+        plugins.into_iter().try_for_each(|name| crate::plugins::settings_of(config, name).map(drop))?;
         let secrets =
             self.secrets.iter().chain(classes.clone().flat_map(|class| &class.secrets)).cloned().collect();
         Wiring::new(
@@ -190,12 +196,14 @@ pub fn adopt(agent: Agent) -> Result<bool> {
     files.iter().try_for_each(|(name, text)| replace(&state.join(name), text)).map(|()| true)
 }
 
-/// An agent's rules of denial add to the config's. Any other value replaces it.
+/// An agent's hooks and rules of denial add to the config's. Any other value replaces it.
 fn lay_over(below: &mut Table, above: Table) {
     for (key, value) in above {
         match (below.get_mut(&key), value) {
             (Some(Value::Table(below)), Value::Table(above)) => lay_over(below, above),
-            (Some(Value::Array(below)), Value::Array(above)) if key == "deny" => below.extend(above),
+            (Some(Value::Array(below)), Value::Array(above)) if key == "deny" || key == "hooks" => {
+                below.extend(above)
+            }
             (_, value) => drop(below.insert(key, value)),
         }
     }

@@ -11,6 +11,7 @@ use worktree::Patterns;
 
 use super::mail;
 use crate::mount::NamedMount;
+use crate::plugins::Share;
 
 const PRIVATE: &str = "private";
 const PUBLIC: &str = "public";
@@ -28,6 +29,7 @@ pub struct Settings {
     changes_itself: bool,
     pub secrets: Vec<String>,
     pub mounts: Vec<NamedMount>,
+    pub plugins: Vec<String>,
 }
 
 #[derive(Debug, Clone, Copy, Deserialize)]
@@ -115,6 +117,13 @@ impl Class {
 
     pub fn is_private(&self) -> bool {
         self.name == PRIVATE
+    }
+
+    /// Each class has a state of its own in a plugin, so that none can pass on what another has heard.
+    pub fn plugin_share(&self, agent: &str, all: &super::settings::Settings) -> Share {
+        let inherited = if self.is_private() { all.plugins.clone() } else { Some(Vec::new()) };
+        let only = inherited.map(|inherited| [inherited, self.settings.plugins.clone()].concat());
+        Share { owner: Some(format!("{agent}+{}", self.name)), only }
     }
 
     /// Its blocks, skills, heartbeat and routines.

@@ -144,6 +144,7 @@ impl Home {
             image,
             is_lasting: false,
             executables: None,
+            lodger: None,
             vm: vm.map(|vm| Vm { disk: storage.disk(), ..vm }),
         })
     }

@@ -5,13 +5,15 @@ use anyhow::{Result, anyhow};
 use broker::policy::Mode;
 use broker::registries::Discovery;
 use diagnostic::Report;
+use sandbox::Backend;
+use store::Store;
 use workspace::{Checkpoint, Project};
 
-use super::running::open_gate;
 use super::{Session, Steps};
 use crate::asking::Asker;
 use crate::cli::Grants;
 use crate::ending::{Ending, status};
+use crate::home::Home;
 use crate::network::Wiring;
 use crate::project_file::ProjectFile;
 use crate::provisions::{Equipment, Provisions};
@@ -31,13 +33,11 @@ impl Errand {
         rules.network.mode = (config.network.mode == Mode::Ask).then_some(Mode::Read);
         rules.network.private = Discovery::new(home.account.home.clone()).own_hosts().await;
         let wiring = Wiring::new(home, config, &home.data, &rules, grants, false)?;
-        let (store, project) =
-            (home.store()?, Project { root: home.data.clone(), directory: home.data.clone() });
-        let mut session = Session::create(home, &store, &project, title, Live::new(false, true))?;
-        session.begin(equipment.backend, None, false)?;
+        let store = home.store()?;
+        let mut session = Self::begin(home, &store, title, equipment.backend)?;
 
         let mut spec = home.bare_sandbox(equipment, &session.storage)?;
-        let (proxy, gate, notices) = open_gate(&session, wiring, &mut spec)?;
+        let (proxy, gate, notices) = wiring.open_for(&mut spec, home, &session.summary)?;
         (spec.directory, spec.overlays) = ("/tmp".into(), true);
         let doing = async {
             let mut sandbox = spec.launch()?.connect(&spec).await?;
@@ -50,10 +50,19 @@ impl Errand {
             done
         };
         let done = doing.await;
-        session.keep(Checkpoint::default())?;
         Asker::new(gate, notices).finish(&session)?;
+        Self::end(&mut session, done)
+    }
+
+    pub fn begin<'a>(home: &'a Home, store: &'a Store, title: &str, backend: Backend) -> Result<Session<'a>> {
+        let project = Project { root: home.data.clone(), directory: home.data.clone() };
+        let mut session = Session::create(home, store, &project, title, Live::new(false, true))?;
+        session.begin(backend, None, false).map(|()| session)
+    }
+
+    pub fn end<T>(session: &mut Session<'_>, done: Result<T>) -> Result<T> {
+        session.keep(Checkpoint::default())?;
         let failure = |error| Ending::Failed(anyhow!(Report::of(error).summary()), status::FAILED);
-        session.record(done.as_ref().err().map_or(Ending::Done, failure).event())?;
-        done
+        session.record(done.as_ref().err().map_or(Ending::Done, failure).event()).and(done)
     }
 }

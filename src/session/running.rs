@@ -3,23 +3,27 @@
 use std::cell::OnceCell;
 use std::convert::Infallible;
 use std::path::PathBuf;
+use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use broker::{Furnishing, Gate, Notice, Proxy};
+use broker::{Gate, Proxy};
 use diagnostic::Report;
 use sandbox::{Launched, NoOverlays, Sandbox, Spec};
-use tokio::sync::{Mutex, mpsc};
+use tokio::sync::Mutex;
 use tokio::task::JoinHandle;
 use workspace::{Filled, Manifest, Options, Parcel, Plan, Project};
 
-use super::{Blueprint, Choices, Purpose, Session, Setting};
+use super::{Blueprint, Choices, Extensions, Purpose, Session, Setting};
 use crate::asking::Asker;
+use crate::config::Config;
 use crate::ending::Ending;
+use crate::hooks::Moment;
 use crate::named::Named;
 use crate::named::calls::Visiting;
 use crate::network::Wiring;
 use crate::person::Person;
+use crate::plugins::Plugins;
 use crate::provisions::Equipment;
 use crate::screen::{self, DIM};
 use crate::signals::Signals;
@@ -42,6 +46,10 @@ pub struct Running<'a> {
     /// Whatever the guest says it has changed does not count.
     pub is_read_only: bool,
     applies_at_end: bool,
+    /// Set once an agent works in it.
+    extensions: OnceCell<Extensions>,
+    /// Those of a resident agent's sandbox, which outlast a turn.
+    pub lent_plugins: Option<Rc<Plugins>>,
 }
 
 enum Tenure {
@@ -94,6 +102,8 @@ impl<'a> Running<'a> {
             manifest: OnceCell::new(),
             is_read_only: false,
             applies_at_end: false,
+            extensions: OnceCell::new(),
+            lent_plugins: None,
         })
     }
 
@@ -165,7 +175,24 @@ impl<'a> Running<'a> {
             manifest: OnceCell::new(),
             is_read_only,
             applies_at_end,
+            extensions: OnceCell::new(),
+            lent_plugins: None,
         }))
+    }
+
+    /// The first call runs the hooks for a start.
+    pub async fn extensions(&self, config: &Config) -> Result<&Extensions> {
+        if let Some(extensions) = self.extensions.get() {
+            return Ok(extensions);
+        }
+        let (setting, lent) = (self.setting()?, self.lent_plugins.clone());
+        let made = Extensions::new(&self.session, config, &setting, &self.gate, lent)?;
+        let extensions = self.extensions.get_or_init(|| made);
+        if extensions.hooks.has(Moment::Start) {
+            self.ready().await?;
+            extensions.start(&self.sandbox, &self.session).await?;
+        }
+        Ok(extensions)
     }
 
     /// Waits for the workspace. Nothing may run in the sandbox before.
@@ -233,6 +260,14 @@ impl<'a> Running<'a> {
 
     /// Saves the work, stops the sandbox and records the end, however the session went.
     pub async fn finish(mut self, mut ending: Ending, signals: &mut Signals, failed: u8) -> Result<u8> {
+        if let Some(extensions) = self.extensions.take() {
+            let has_run = self.filling.get_mut().is_none();
+            tokio::select! {
+                // The work is saved whatever becomes of them.
+                _ = extensions.end(has_run.then_some(&self.sandbox), &self.session, &ending) => {}
+                () = signals.stopping_again(SAME_SIGNAL) => {}
+            }
+        }
         let Tenure::Own(spec, _) = self.tenure else {
             let _ = self.session.screen().fresh_line().show();
             self.session.record(ending.event())?;
@@ -325,7 +360,7 @@ async fn launch(
     let mut spec = session.home.bare_sandbox(equipment, &session.storage)?;
     spec.overlays = true;
     let prepared = spec.prepare();
-    let (proxy, gate, notices) = open_gate(session, wiring, &mut spec)?;
+    let (proxy, gate, notices) = wiring.open_for(&mut spec, session.home, &session.summary)?;
     let plan = Plan::new(planning, session.storage.clone())?;
     let (is_repository, root_inside) = (plan.is_repository(), plan.inside(&project.root));
     spec.directory = plan.inside(&project.directory);
@@ -359,20 +394,6 @@ async fn launch(
             Err(error)
         }
     }
-}
-
-/// Also gives `spec` what a sandbox needs in order to use the gate.
-pub fn open_gate(
-    session: &Session<'_>,
-    wiring: Wiring,
-    spec: &mut Spec,
-) -> Result<(Proxy, Gate, mpsc::Receiver<Notice>)> {
-    let (gate, notices) = wiring.open(session.home, &session.summary)?;
-    let proxy = Proxy::new(gate.clone())?;
-    let Furnishing { variables, forwarded, has_tunnels } = proxy.furnishing()?;
-    let (certificate, is_sealed) = (proxy.certificate().to_owned(), !gate.can_admit()?);
-    spec.network = sandbox::Network { certificate, has_tunnels, is_sealed, variables, forwarded };
-    Ok((proxy, gate, notices))
 }
 
 /// For a session in which nothing ran. The first error is the one that matters.

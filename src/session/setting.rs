@@ -21,6 +21,8 @@ pub struct Setting {
     pub directory: PathBuf,
     pub output: PathBuf,
     pub temporary: PathBuf,
+    /// The workspace's folder on the host, where that is a copy which another sandbox can share.
+    pub copy: Option<PathBuf>,
     pub has_image: bool,
     pub has_network: bool,
     /// Each one's name, its variable, and the rules for its use.
@@ -40,8 +42,10 @@ impl Setting {
         let secrets = own.map(|(name, secret)| {
             (name.clone(), secret.variable(name), secret.rules().iter().map(Rule::to_string).collect())
         });
+        let copy = spec.mounts.iter().find(|mount| mount.target == root && mount.source != root);
         Ok(Self {
             backend: spec.backend,
+            copy: copy.filter(|_| !spec.backend.is_machine()).map(|mount| mount.source.clone()),
             root,
             directory: spec.directory.clone(),
             output: spec.output_inside().to_owned(),

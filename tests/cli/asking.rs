@@ -53,7 +53,9 @@ fn each_answer_lasts_as_long_as_it_says_and_is_kept_outside_the_project() {
 
 #[test]
 fn a_question_outlives_its_client_and_another_terminal_can_answer_it() {
-    let web = web();
+    let mut web = web();
+    // On a busy machine, the real ones could take longer to name their registries than the client waits.
+    ["npm", "pip3", "apt-get"].into_iter().for_each(|tool| web.fake_program(tool, ""));
     let script =
         r"printf '\033[?1049h'; sleep 0.2; status -m 2 OTHER/a || echo gave up; read -r; status OTHER/a";
     let terminal = Terminal::run(web.script(script));

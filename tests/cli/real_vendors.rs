@@ -127,6 +127,20 @@ fn waits_for_a_usage_limit_and_stops_at_its_cap(vendor: Vendor) {
     rig.steading(&["loop", "--continue", "--max-steps", "3"]).exited(3).said(&["--max-steps"]);
 }
 
+fn gets_the_plugins_and_the_hooks_around_them(vendor: Vendor) {
+    let tool = match vendor.name {
+        "gemini" => "mcp_steading_p__sh",
+        _ => "mcp__steading__p__sh",
+    };
+    let call = |script| calls(&[(tool, json!({ "script": script }))]);
+    let (rig, _server, seen) =
+        scripted(vendor, vec![call("echo $HOME$((6*7))"), call("forbidden"), say("Allfinished")]);
+    let hook = "[[hooks]]\non = 'before_tool'\ncommand = '! grep -q forbidden'\n";
+    rig.configure(&(crate::plugins::plugin(&rig, "") + hook), "[models");
+    rig.steading(&["exec", "--", vendor.name, vendor.headless, "Go."]).succeeded();
+    assert_holds(&seen.lock().unwrap()[2].text(), &["/state42", "hook refused it"]);
+}
+
 macro_rules! with_each {
     ($($case:ident)*) => {$(
         mod $case {
@@ -148,6 +162,7 @@ with_each!(
     finishes_a_loop_while_holding_only_placeholders
     works_headless_and_at_a_terminal_without_a_prompt
     waits_for_a_usage_limit_and_stops_at_its_cap
+    gets_the_plugins_and_the_hooks_around_them
 );
 
 #[test]

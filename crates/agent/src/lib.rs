@@ -77,7 +77,7 @@ pub async fn run(task: Task, host: &mut impl Host, surroundings: Surroundings) -
         let unfinished = if cut_off { calls.pop() } else { None };
         agent.act(&calls).await?;
         if let Some(call) = unfinished {
-            agent.host.tell(Request::Started(call.id.clone())).await?;
+            agent.announce(&call).await?;
             agent.host.tell(Request::Finished(call.result(Err(CUT_OFF_CALL)))).await?;
         } else if calls.is_empty() {
             agent.host.tell(Request::Say(if cut_off { CUT_OFF } else { NUDGE }.into())).await?;
@@ -116,13 +116,15 @@ impl<H: Host> Agent<'_, H> {
     async fn act(&mut self, calls: &[Call]) -> io::Result<()> {
         self.step += 1;
         for batch in calls.chunk_by(|a, b| tools::can_overlap(a) && tools::can_overlap(b)) {
+            let mut refused = Vec::new();
             for call in batch {
-                self.host.tell(Request::Started(call.id.clone())).await?;
+                refused.extend(self.announce(call).await?);
             }
-            let (served, own): (Vec<_>, Vec<_>) = batch.iter().partition(|call| self.toolbox.is_served(call));
+            let allowed = batch.iter().filter(|call| refused.iter().all(|result| result.call_id != call.id));
+            let (served, own): (Vec<_>, Vec<_>) = allowed.partition(|call| self.toolbox.is_served(call));
             let running = join_all(own.iter().map(|call| self.toolbox.run(call)));
             let (served, own) = tokio::join!(serve(&served, self.host), running);
-            let mut results = [served?, own].concat();
+            let mut results = [served?, own, refused].concat();
             for call in batch {
                 let place =
                     results.iter().position(|result| result.call_id == call.id).ok_or_else(out_of_turn)?;
@@ -130,6 +132,12 @@ impl<H: Host> Agent<'_, H> {
             }
         }
         Ok(())
+    }
+
+    /// Returns its refusal, if a hook has one.
+    async fn announce(&mut self, call: &Call) -> io::Result<Vec<ToolResult>> {
+        self.host.tell(Request::Started(call.id.clone())).await?;
+        if self.task.has_hooks { served(self.host).await } else { Ok(Vec::new()) }
     }
 
     async fn report(&mut self, call: &Call, mut result: ToolResult) -> io::Result<()> {
@@ -149,6 +157,10 @@ async fn serve(calls: &[&Call], host: &mut impl Host) -> io::Result<Vec<ToolResu
         return Ok(Vec::new());
     }
     host.tell(Request::Serve(calls.iter().map(|call| call.id.clone()).collect())).await?;
+    served(host).await
+}
+
+async fn served(host: &mut impl Host) -> io::Result<Vec<ToolResult>> {
     match host.hear().await? {
         Response::Served(results) => Ok(results),
         Response::Calls { .. } => Err(out_of_turn()),

@@ -18,15 +18,13 @@ use anyhow::{Result, bail};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
-use wire::conversation::{Call, Image, Request, Search, Task, ToolResult, ToolSpec, Tools};
+use wire::conversation::{Call, Image, Request, Search, Task, ToolResult, ToolSpec, Tools, is_for_plugins};
+use wire::limits::RESULT_BYTES;
 
 use crate::{Folders, Shell, Surroundings};
 
 /// Over all turns and subagents, so that each command's log has a name of its own.
 static COMMANDS_RUN: AtomicU64 = AtomicU64::new(0);
-
-/// The most text that one result shows the model.
-const RESULT_BYTES: usize = 30_000;
 
 #[derive(Debug)]
 pub(crate) struct Output {
@@ -121,13 +119,15 @@ impl Toolbox {
     }
 
     pub(crate) fn is_served(&self, call: &Call) -> bool {
-        matches!(call.name.as_str(), "ask" | "plan" | "skill" | "subagent") && self.offers(&call.name)
-            || self.resident_s.iter().flatten().any(|spec| spec.name == call.name && self.offers(&call.name))
+        let name = call.name.as_str();
+        let is_resident_s = self.resident_s.iter().flatten().any(|spec| spec.name == name);
+        let is_host_s = matches!(name, "ask" | "plan" | "skill" | "subagent") || is_for_plugins(name);
+        (is_host_s || is_resident_s) && self.offers(name)
     }
 
-    /// Returns whether it was offered until now. Those that end a turn always stay.
+    /// Returns whether it was offered until now. Those that end a turn always stay, and so do plugins'.
     pub(crate) fn withdraw(&mut self, name: &str) -> bool {
-        let was_offered = self.enabled.has(name) && self.offers(name);
+        let was_offered = self.enabled.has(name) && self.offers(name) && !is_for_plugins(name);
         self.withdrawn.extend(was_offered.then(|| name.to_owned()));
         was_offered
     }

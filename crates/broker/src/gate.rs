@@ -59,6 +59,8 @@ pub struct GateSettings {
     pub tariffs: Tariffs,
     /// `None` with nobody there to ask.
     pub person: Option<Discovery>,
+    /// The plugin whose gate it is. What the person has allowed the session does not count for it.
+    pub plugin: Option<String>,
     /// Steading's own folders.
     pub data: PathBuf,
     pub settings_folder: PathBuf,
@@ -91,6 +93,7 @@ struct Shared {
     keyring: Keyring,
     tariffs: Tariffs,
     person: Option<Discovery>,
+    plugin: Option<String>,
     is_person_away: AtomicBool,
     data: PathBuf,
     settings_folder: PathBuf,
@@ -141,6 +144,7 @@ impl Gate {
             budget,
             tariffs,
             person,
+            plugin,
             data,
             settings_folder,
         } = settings;
@@ -169,6 +173,7 @@ impl Gate {
                 keyring,
                 tariffs,
                 person,
+                plugin,
                 is_person_away: false.into(),
                 data,
                 settings_folder,
@@ -325,7 +330,7 @@ impl Gate {
                     state.store.revoke(&Scope::Session(self.0.session.id.clone()), &grant)?;
                     state.grants_as_of = None;
                 }
-                admitted.reason = reason;
+                admitted.reason = self.attributed(reason);
             }
         }
         admitted.reach =
@@ -350,7 +355,7 @@ impl Gate {
         let mut has_changed = reloaded.is_some();
         let writes = state.store.foreign_writes()?;
         if state.grants_as_of.replace(writes) != Some(writes) {
-            let grants = self
+            let mut grants = self
                 .0
                 .session
                 .scopes()
@@ -358,6 +363,7 @@ impl Gate {
                 .map(|scope| state.store.grants(scope))
                 .collect::<Result<Vec<_>>>()?
                 .concat();
+            grants.retain(|grant| self.0.plugin.is_none() || grant.effect == store::Effect::Deny);
             has_changed |= grants != state.grants;
             state.grants = grants;
         }
@@ -367,7 +373,18 @@ impl Gate {
         Ok(state.policy.clone())
     }
 
-    fn log_denial(&self, request: audit::Request, denial: Denial) -> Denial {
+    fn attributed(&self, reason: String) -> String {
+        match &self.0.plugin {
+            Some(plugin) => format!("plugin {plugin}: {reason}"),
+            None => reason,
+        }
+    }
+
+    fn log_denial(&self, request: audit::Request, mut denial: Denial) -> Denial {
+        denial.reason = self.attributed(denial.reason);
+        if let Some((plugin, remedy)) = self.0.plugin.as_ref().zip(denial.remedy.as_mut()) {
+            *remedy = remedy.replacen("steading allow", &format!("steading plugin allow {plugin}"), 1);
+        }
         let mut state = self.state();
         let request = state.note_denial(request, &denial);
         if state.denials <= LOGGED_DENIALS {

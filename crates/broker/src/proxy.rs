@@ -80,6 +80,18 @@ impl Proxy {
         connections.map(|(relayed, direct)| tokio::spawn(self.serve(relayed, direct)));
     }
 
+    /// For a client on the host, whose requests each name their whole URL. Dropping it ends the connections.
+    pub async fn serve_socket(self, listener: tokio::net::UnixListener) {
+        let mut connections = tokio::task::JoinSet::new();
+        loop {
+            while connections.try_join_next().is_some() {}
+            match listener.accept().await {
+                Ok((client, _)) => drop(connections.spawn(self.clone().serve_http(client, None))),
+                Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
+            }
+        }
+    }
+
     pub(crate) async fn serve(self, mut incoming: link::Incoming, listener: Option<TcpListener>) {
         let relayed = async {
             while let Some(stream) = incoming.next().await {

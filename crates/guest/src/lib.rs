@@ -2,6 +2,7 @@
 //! checkpoints. It holds no key, and exits when the link closes.
 
 mod commits;
+mod dial;
 mod exec;
 mod executables;
 mod files;
@@ -56,6 +57,7 @@ pub fn main(arguments: &[String]) -> Result<()> {
     // Commands run as the same user. This keeps them from tracing us or borrowing our descriptors.
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     match arguments.split_first().map(|(job, rest)| (job.as_str(), rest)) {
+        Some((wire::process::DIAL_COMMAND, [port])) => return dial::main(port),
         Some((ssh::COMMAND, rest)) => return ssh::main(rest),
         Some((MODPROBE_COMMAND, rest)) => return machine::modules::modprobe(rest),
         Some((INIT_COMMAND, [transport, rest @ ..])) => return machine::main(transport, rest),

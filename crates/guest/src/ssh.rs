@@ -1,7 +1,7 @@
 //! What git runs in place of ssh. It asks the broker for the service, and the host does the logging in.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::net::{Shutdown, TcpStream};
+use std::net::TcpStream;
 
 use anyhow::{Context, Result, bail};
 use wire::network::{GIT_PATH, GIT_PROTOCOL, GIT_SERVICE, GIT_USER};
@@ -29,31 +29,11 @@ pub(crate) fn main(arguments: &[String]) -> Result<()> {
     let headers: String = headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
     broker.write_all(format!("CONNECT {host}:{port} HTTP/1.1\r\n{headers}\r\n").as_bytes())?;
 
-    let mut answer = BufReader::new(broker.try_clone()?);
+    let mut answer = BufReader::new(broker);
     let head: Vec<_> =
         answer.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
     if !head.first().is_some_and(|status| status.contains(" 200 ")) {
         bail!("{}", io::read_to_string(answer)?);
     }
-    // Not the standard library's output, which holds bytes back until a line ends.
-    let mut output = std::fs::File::from(rustix::io::dup(io::stdout())?);
-    let upload = std::thread::spawn(move || {
-        pass(&mut io::stdin().lock(), &mut broker).and_then(|()| broker.shutdown(Shutdown::Write))
-    });
-    pass(&mut answer, &mut output)?;
-    // Git sees the end of the answer, and can still finish writing what nobody will read.
-    drop(output);
-    rustix::stdio::dup2_stdout(std::fs::File::open("/dev/null")?)?;
-    let _ = upload.join();
-    Ok(())
-}
-
-/// Not `io::copy`: it would splice, which keeps a pipe locked while it waits for the socket.
-fn pass(source: &mut impl BufRead, sink: &mut impl Write) -> io::Result<()> {
-    while let piece @ [_, ..] = source.fill_buf()? {
-        sink.write_all(piece)?;
-        let length = piece.len();
-        source.consume(length);
-    }
-    Ok(())
+    crate::dial::relay(answer)
 }

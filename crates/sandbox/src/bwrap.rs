@@ -250,8 +250,10 @@ fn view(spec: &Spec) -> Result<(View, PathBuf)> {
 
     let mounted = spec.mounts.iter().map(|mount| &mount.target);
     let private = mounted.chain(&spec.hidden).map(AsRef::as_ref).collect();
-    let cache_access = if spec.overlays { Access::CopyOnWrite } else { Access::ReadOnly };
-    Toolchains { view: &mut view, account: &spec.account, home: home.clone(), private, cache_access }.add();
+    let cache_access =
+        spec.lodger.is_none().then_some(if spec.overlays { Access::CopyOnWrite } else { Access::ReadOnly });
+    Toolchains { view: &mut view, account: &spec.account, home: home.clone(), private, cache_access }
+        .add(spec.lodger.as_ref().map_or(&[], |lodger| &lodger.programs));
     package_store::add(&mut view, &spec.account, &spec.mounts, || package_store::needed_by(spec))?;
     spec.mounts.iter().for_each(|mount| view.mount(mount.clone()));
     // Writing one of these inside a mount that the user named would change the user's own file.

@@ -133,6 +133,14 @@ pub(crate) fn variables(spec: &Spec) -> Vec<(OsString, OsString)> {
         None => of_host(account),
     };
     all.extend(paths.chain(texts.map(|(name, value)| (name.into(), value.into()))));
+    if let Some(lodger) = &spec.lodger {
+        // Its caches are its own, below its home.
+        for cache in ["npm_config_cache", "UV_CACHE_DIR", "XDG_CACHE_HOME", "XDG_DATA_HOME"] {
+            all.remove(std::ffi::OsStr::new(cache));
+        }
+        let places = toolchains::pinned(account).into_iter().chain([("HOME", lodger.home.clone())]);
+        all.extend(places.map(|(name, path)| (name.into(), path.into())));
+    }
     all.into_iter().collect()
 }
 

@@ -120,6 +120,17 @@ pub struct Spec {
     pub is_lasting: bool,
     /// With a list, no other program can be started.
     pub executables: Option<Vec<String>>,
+    pub lodger: Option<Lodger>,
+}
+
+/// A sandbox for one program that is not the user's agent. It gets no package cache, since those hold the user's
+/// private packages too.
+#[derive(Debug, Clone)]
+pub struct Lodger {
+    /// They are shown with their installations, wherever they are.
+    pub programs: Vec<PathBuf>,
+    /// Its home folder, as it sees it.
+    pub home: PathBuf,
 }
 
 impl Spec {

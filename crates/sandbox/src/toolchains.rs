@@ -63,6 +63,25 @@ pub(crate) fn location_variables() -> impl Iterator<Item = &'static str> {
     LOCATIONS.iter().map(|location| location.variable).filter(|variable| !variable.is_empty())
 }
 
+/// For a sandbox whose home is elsewhere: where the tools and their settings still are.
+pub(crate) fn pinned(account: &Account) -> Vec<(&'static str, PathBuf)> {
+    let is_installation =
+        |location: &&Location| location.programs.iter().any(|part| ["", "installs"].contains(part));
+    let tools =
+        LOCATIONS.iter().filter(is_installation).map(|location| (location.variable, location.default));
+    let settings = [
+        ("npm_config_userconfig", ".npmrc"),
+        ("PIP_CONFIG_FILE", ".pip/pip.conf"),
+        ("PIP_CONFIG_FILE", ".config/pip/pip.conf"),
+        ("MISE_GLOBAL_CONFIG_FILE", ".config/mise/config.toml"),
+    ];
+    let usual = tools.filter(|(variable, _)| account.variable(variable).is_none()).chain(settings);
+    usual
+        .map(|(variable, path)| (variable, account.home.join(path)))
+        .filter(|(_, path)| path.exists())
+        .collect()
+}
+
 pub(crate) struct Toolchains<'a> {
     pub(crate) view: &'a mut View,
     pub(crate) account: &'a Account,
@@ -70,11 +89,13 @@ pub(crate) struct Toolchains<'a> {
     pub(crate) home: PathBuf,
     /// Folders that the sandbox gets in another way, or never: the project and steading's own.
     pub(crate) private: Vec<&'a Path>,
-    pub(crate) cache_access: Access,
+    /// Without one, no cache is shown.
+    pub(crate) cache_access: Option<Access>,
 }
 
 impl Toolchains<'_> {
-    pub(crate) fn add(mut self) {
+    /// `named` are programs beside those on the PATH.
+    pub(crate) fn add(mut self, named: &[PathBuf]) {
         for location in LOCATIONS {
             let moved = self.account.variable(location.variable).filter(|folder| folder.is_absolute());
             let folder = moved.map_or_else(|| self.account.home.join(location.default), Path::to_owned);
@@ -83,8 +104,10 @@ impl Toolchains<'_> {
             }
             location.programs.iter().for_each(|part| self.show_without_secrets(&folder.join(part)));
             for cache in location.caches {
-                if let Some(real) = self.admit(&folder.join(cache)).filter(|real| real.is_dir()) {
-                    self.view.show(&real, self.cache_access);
+                if let Some(access) = self.cache_access
+                    && let Some(real) = self.admit(&folder.join(cache)).filter(|real| real.is_dir())
+                {
+                    self.view.show(&real, access);
                 }
             }
         }
@@ -92,6 +115,7 @@ impl Toolchains<'_> {
         for folder in self.account.path().filter(|folder| folder.is_absolute()) {
             self.add_programs(&folder, &mut seen);
         }
+        named.iter().for_each(|program| self.add_named(program));
         for (path, text) in tool_settings::without_credentials(self.account) {
             let path =
                 path.strip_prefix(&self.account.home).map_or(path.clone(), |rest| self.home.join(rest));
@@ -100,6 +124,19 @@ impl Toolchains<'_> {
             if path.parent().is_some_and(is_own) && !self.view.shows(&path) && !self.is_private(&path) {
                 self.view.files.push((path, Content::Text(text)));
             }
+        }
+    }
+
+    /// A link and what it leads to may each have an installation, as a virtual environment's Python does.
+    fn add_named(&mut self, program: &Path) {
+        let Some(real) = self.view.resolve(program) else { return };
+        for folder in [program, &real].into_iter().filter_map(Path::parent) {
+            if !self.view.shows(folder) && !self.is_private(folder) {
+                self.add_installation(folder);
+            }
+        }
+        if !self.view.shows(&real) {
+            self.view.show(&real, Access::ReadOnly);
         }
     }
 

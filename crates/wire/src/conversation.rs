@@ -19,6 +19,8 @@ pub struct Task {
     pub pinned: Vec<String>,
     pub manner: Manner,
     pub is_subagent: bool,
+    /// Then each [`Request::Started`] is answered with [`Response::Served`]: the call's refusal, or nothing.
+    pub has_hooks: bool,
     pub residence: Option<Residence>,
 }
 
@@ -102,6 +104,16 @@ pub struct Tools {
     pub react: bool,
     pub sessions: bool,
     pub schedule: bool,
+    /// All of theirs. The host adds them to those that the agent offers.
+    pub plugins: bool,
+}
+
+/// Between a plugin's name and its tool's.
+pub const PLUGIN_MARK: &str = "__";
+pub const LOAD_TOOLS: &str = "load_tools";
+
+pub fn is_for_plugins(tool: &str) -> bool {
+    tool.contains(PLUGIN_MARK) || tool == LOAD_TOOLS
 }
 
 impl Default for Tools {
@@ -114,7 +126,7 @@ impl Tools {
     pub fn all(are_on: bool) -> Self {
         let [shell, read, write, edit, ask, web_fetch, web_search, http_request, plan, skill, subagent, open] =
             [are_on; 12];
-        let [send, react, sessions, schedule] = [are_on; 4];
+        let [send, react, sessions, schedule, plugins] = [are_on; 5];
         Self {
             shell,
             read,
@@ -132,6 +144,7 @@ impl Tools {
             react,
             sessions,
             schedule,
+            plugins,
         }
     }
 
@@ -154,6 +167,7 @@ impl Tools {
             "react" => &mut self.react,
             "sessions" => &mut self.sessions,
             "schedule" => &mut self.schedule,
+            _ if is_for_plugins(name) => &mut self.plugins,
             _ => return None,
         })
     }
@@ -267,6 +281,19 @@ pub struct ToolResult {
 pub struct Image {
     pub media_type: String,
     pub base64: String,
+}
+
+impl Image {
+    /// By its first bytes. `None` unless every provider takes the format.
+    pub fn media_type_of(start: &[u8]) -> Option<&'static str> {
+        match start {
+            [0x89, b'P', b'N', b'G', ..] => Some("image/png"),
+            [0xff, 0xd8, 0xff, ..] => Some("image/jpeg"),
+            [b'G', b'I', b'F', b'8', b'7' | b'9', b'a', ..] => Some("image/gif"),
+            [b'R', b'I', b'F', b'F', _, _, _, _, b'W', b'E', b'B', b'P', ..] => Some("image/webp"),
+            _ => None,
+        }
+    }
 }
 
 /// One model reply, as the host records it.

@@ -36,4 +36,8 @@ pub const DELIVERY_BATCH: usize = 256;
 
 /// All that the agent adds to a conversation between two replies.
 pub const STEP_BYTES: usize = 64 * MIB;
+/// The most text that one result shows the model.
+pub const RESULT_BYTES: usize = 30_000;
+/// In base64 this is just under the 5 MB that the strictest provider takes.
+pub const IMAGE_BYTES: u64 = 3_700_000;
 pub const PINNED_FILES: usize = 8;

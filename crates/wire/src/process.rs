@@ -10,6 +10,8 @@ pub struct Id(pub u64);
 
 /// The guest's argument that makes it an SFTP server.
 pub const SFTP_COMMAND: &str = "sftp";
+/// The one that joins its input and output to the port on loopback that follows.
+pub const DIAL_COMMAND: &str = "dial";
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Command {

@@ -17,7 +17,7 @@ pub(crate) fn why_out(folder: &Path, is_delivered: bool) -> Option<&'static str>
     } else if holds(&[".rustc_info.json"]) {
         Some("left out: the host's Rust built it")
     } else {
-        (is_delivered && size(folder, 0) > MOST_DELIVERED_BYTES)
+        (is_delivered && holds_more(folder, MOST_DELIVERED_BYTES))
             .then_some("left out: it holds more than 2 GiB")
     }
 }
@@ -31,13 +31,17 @@ pub(crate) fn holding_compiled(file: &RelativePath) -> Option<RelativePath> {
     .ok()
 }
 
+pub fn holds_more(folder: &Path, bytes: u64) -> bool {
+    size(folder, 0, bytes) > bytes
+}
+
 /// Adds the folder's bytes to `sum`, but stops counting once they are too many.
-fn size(folder: &Path, mut sum: u64) -> u64 {
+fn size(folder: &Path, mut sum: u64, most: u64) -> u64 {
     for entry in folder.read_dir().into_iter().flatten().flatten() {
         sum = match entry.metadata() {
-            _ if sum > MOST_DELIVERED_BYTES => break,
-            Ok(metadata) if metadata.is_dir() => size(&entry.path(), sum),
-            metadata => sum + metadata.map_or(0, |metadata| metadata.len()),
+            _ if sum > most => break,
+            Ok(metadata) if metadata.is_dir() => size(&entry.path(), sum, most),
+            metadata => sum.saturating_add(metadata.map_or(0, |metadata| metadata.len())),
         };
     }
     sum

@@ -38,6 +38,7 @@ pub use crate::base::KeptBase;
 pub use crate::change::Change;
 pub use crate::checkpoint::{Checkpoint, Commits, patiently};
 pub use crate::delivery::{Parcel, send_files, send_parcels};
+pub use crate::dependencies::holds_more;
 pub use crate::hazards::Hazard;
 pub use crate::manifest::Manifest;
 pub use crate::patch::PatchStyle;

@@ -1,6 +1,5 @@
 //! The checks of virtual machines. With `--fix`, each gets what it finds missing.
 
-use std::io::Write;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
@@ -10,6 +9,7 @@ use sandbox::Backend;
 use sandbox::vm::{self, arch};
 
 use super::{Checks, Need, trial};
+use crate::home::Home;
 use crate::provisions::Provisions;
 use crate::resources::Resources;
 use crate::screen::text::megabytes;
@@ -131,7 +131,7 @@ impl Machines<'_> {
             return Page::progress().line(PLAIN, &advice).show();
         }
         if terminal::confirm("Make Firecracker the default sandbox?").await? {
-            make_default(&file).with_context(|| format!("could not change {}", file.display()))?;
+            make_default(home).with_context(|| format!("could not change {}", file.display()))?;
         }
         Ok(())
     }
@@ -144,18 +144,10 @@ fn missing(what: &str) -> anyhow::Error {
     )
 }
 
-/// Keeps the comments and the permissions, and a link to the file stays one.
-fn make_default(file: &std::path::Path) -> Result<()> {
-    let file = file.canonicalize().unwrap_or_else(|_| file.to_owned());
-    let text = if file.exists() { fs_err::read_to_string(&file)? } else { String::new() };
-    let mut config: toml_edit::DocumentMut = text.parse()?;
-    config["sandbox"].or_insert(toml_edit::table())["backend"] =
-        toml_edit::value(Backend::Firecracker.name());
-    let folder = file.parent().context("it has no folder")?;
-    fs_err::create_dir_all(folder)?;
-    let mut draft = tempfile::NamedTempFile::new_in(folder)?;
-    draft.write_all(config.to_string().as_bytes())?;
-    file.metadata().map_or(Ok(()), |earlier| draft.as_file().set_permissions(earlier.permissions()))?;
-    draft.as_file().sync_data()?;
-    Ok(draft.into_temp_path().persist(&file)?)
+fn make_default(home: &Home) -> Result<()> {
+    home.edit_config(|config| {
+        config["sandbox"].or_insert(toml_edit::table())["backend"] =
+            toml_edit::value(Backend::Firecracker.name());
+        Ok(())
+    })
 }

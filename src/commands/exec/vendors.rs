@@ -14,7 +14,7 @@ use crate::ending::{bad_usage, unmarked};
 use crate::home::Home;
 use crate::named::Named;
 use crate::screen::Page;
-use crate::session::{Session, Setting};
+use crate::session::{Extensions, Session, Setting};
 use crate::vendor::{Hired, Lodging, Vendor};
 
 /// `granted` are the variables of the sandbox's secrets. An agent that finds its key there is left as it is.
@@ -62,11 +62,12 @@ pub async fn lodge(
     command: &mut Command,
     sandbox: &Sandbox,
     gate: &Gate,
-    setting: impl Fn() -> Result<Setting>,
+    setting: &Setting,
+    extensions: &Extensions,
 ) -> Result<Lodging> {
     let mut lodging = Lodging::default();
     for hired in all {
-        lodging.take_in(hired, sandbox, gate, &setting()?).await?;
+        lodging.take_in(hired, sandbox, gate, setting, extensions).await?;
     }
     lodging.furnish(command);
     Ok(lodging)

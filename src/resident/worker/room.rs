@@ -18,12 +18,13 @@ use super::{Worker, log};
 use crate::cli::{Grants, SandboxFlags};
 use crate::ending::Ending;
 use crate::network::Wiring;
+use crate::plugins::Plugins;
 use crate::provisions::Provisions;
 use crate::resident::Agent;
 use crate::resident::settings::{self, Settings};
 use crate::resident::visibility::Class;
 use crate::screen::Live;
-use crate::session::{Choices, Session, Setting, open_gate};
+use crate::session::{Choices, Session, Setting};
 
 const ROOT: &str = "/agent";
 
@@ -37,6 +38,7 @@ pub struct Room {
     pub sandbox: Sandbox,
     pub setting: Setting,
     pub grants: Grants,
+    pub plugins: Rc<Plugins>,
     /// Where the broker's questions go.
     pub owner_is_in: RefCell<String>,
     pub used: Cell<Instant>,
@@ -64,7 +66,10 @@ impl Rooms {
         let slot = self.0.borrow_mut().entry((class.name.clone(), is_read_only)).or_default().clone();
         let mut slot = slot.lock().await;
         let config = fs_err::read_to_string(worker.agent.state().join("config.toml"))?;
-        let design = format!("{config} {:?}", (flags(settings, class), &settings.executables));
+        let design = format!(
+            "{config} {:?}",
+            (flags(settings, class), &settings.executables, class.plugin_share(worker.agent.name, settings))
+        );
         let is_spent = |room: &mut Rc<Room>| {
             room.sandbox.ended().now_or_never().is_some()
                 || room.design != design && Rc::strong_count(room) == 1
@@ -124,6 +129,7 @@ impl Room {
     ) -> Result<Rc<Self>> {
         let (agent, home, flags) = (worker.agent, worker.agent.home, flags(settings, class));
         let (mut config, project) = (settings::config_in_force(agent)?, project(agent));
+        config.plugin_share = class.plugin_share(agent.name, settings);
         config.sandbox.mounts.retain(|_| class.is_private());
         let mut choices = Choices::new(home, &config, &project, &flags, &Default::default())?;
         let isolates = choices.backend.isolates();
@@ -155,7 +161,7 @@ impl Room {
         let mut session = Session::create(home, agent.store, &project, &title, Live::new(true, true))?;
         session.begin(spec.backend, None, false)?;
         let starting = async {
-            let (proxy, gate, notices) = open_gate(&session, wiring, &mut spec)?;
+            let (proxy, gate, notices) = wiring.open_for(&mut spec, home, &session.summary)?;
             let mut sandbox = spec.launch_somehow()?.connect(&spec).await?;
             proxy.attend(sandbox.connections.take());
             if spec.backend.is_machine() && !choices.mounts.is_empty() {
@@ -172,6 +178,7 @@ impl Room {
             }
         };
         let room = Rc::new(Self {
+            plugins: Plugins::new(&session, &config, Some(&setting), &gate.policy()?.deny),
             mirror: Mirror::open(agent.folder(), root, storage.workspace().join("mirror.json")).into(),
             grants: Grants { allow: config.network.allow.clone(), ..flags.grants },
             owner_is_in: settings.owner_s_chats().swap_remove(0).into(),
@@ -217,6 +224,7 @@ impl Room {
     }
 
     async fn close(self: Rc<Self>) {
+        self.plugins.close().await;
         if self.sandbox.quiesce().await.is_ok()
             && let Err(error) = self.sync(false).await
         {

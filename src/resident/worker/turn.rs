@@ -40,6 +40,7 @@ impl Talk {
             booking.config.tools.ask = false;
             booking.config.approval.take_if(|_| thread.project.is_none());
         }
+        booking.config.plugin_share = self.class.plugin_share(agent.name, &self.settings);
         booking.project =
             thread.project.map(|folder| Project::around(folder, &agent.home.of_user())).transpose()?;
         (booking.session, booking.flags.grants.secrets) = (thread.session, self.settings.secrets.clone());
@@ -183,15 +184,18 @@ impl Talk {
             wiring.budget = Some(format!("{} {}", session.id(), jiff::ZonedDateTime::now().date()));
             let (sandbox, setting) =
                 (sandbox::Sandbox::elsewhere(room.sandbox.link.clone()), room.setting.clone());
+            let plugins = room.plugins.clone();
             self.room.replace(Some(room));
             let visiting = Visiting { sandbox, setting, notices: mpsc::channel(1).1 };
-            Running::visit(
+            let mut running = Running::visit(
                 session,
                 (&format!("{LODGING}{}", agent.name), project),
                 visiting,
                 wiring,
                 purpose,
-            )?
+            )?;
+            running.lent_plugins = Some(plugins);
+            running
         } else {
             engagement.start(store, message).await?.ok_or(Postponed)?.0
         };

@@ -10,14 +10,13 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
 use serde_json::json;
 use wire::conversation::{Image, ToolSpec};
+use wire::limits::IMAGE_BYTES;
 
 use super::{Output, RESULT_BYTES, outline};
 
 const PAGE_LINES: usize = 2000;
 const LEAST_OUTLINE: usize = 5;
 const LINE_BYTES: usize = 2000;
-/// In base64 this is just under the 5 MB that the strictest provider takes.
-const IMAGE_BYTES: u64 = 3_700_000;
 
 #[derive(Deserialize)]
 pub(super) struct Arguments {
@@ -52,7 +51,7 @@ pub(super) fn run(path: &Path, request: &Arguments) -> Result<Output> {
     let mut file = BufReader::new(File::open(path).with_context(unreadable)?);
     let start = file.fill_buf().with_context(unreadable)?;
     let size = metadata.len();
-    if let Some(media_type) = image_type(start) {
+    if let Some(media_type) = Image::media_type_of(start) {
         ensure!(size <= IMAGE_BYTES, "{name} has {size} bytes; scale it down to under {IMAGE_BYTES}");
         let image =
             Image { media_type: media_type.into(), base64: BASE64_STANDARD.encode(std::fs::read(path)?) };
@@ -82,16 +81,6 @@ fn listing(folder: &Path) -> std::io::Result<String> {
     }
     lines.sort();
     Ok(lines.concat())
-}
-
-fn image_type(start: &[u8]) -> Option<&'static str> {
-    match start {
-        [0x89, b'P', b'N', b'G', ..] => Some("image/png"),
-        [0xff, 0xd8, 0xff, ..] => Some("image/jpeg"),
-        [b'G', b'I', b'F', b'8', b'7' | b'9', b'a', ..] => Some("image/gif"),
-        [b'R', b'I', b'F', b'F', _, _, _, _, b'W', b'E', b'B', b'P', ..] => Some("image/webp"),
-        _ => None,
-    }
 }
 
 fn page(mut source: impl BufRead, request: &Arguments, numbered: bool) -> Result<Output> {

@@ -41,7 +41,7 @@ impl Dialect for Gemini {
         let fields = json!({
             "generationConfig": generation,
             "systemInstruction": { "parts": [{ "text": preamble.system }] },
-            "tools": [{ "functionDeclarations": preamble.tools }],
+            "tools": [{ "functionDeclarations": preamble.tools.iter().map(declaration).collect::<Vec<_>>() }],
         });
         let options =
             Vec::from_iter(target.settings.reasoning.is_none().then_some(("generationConfig", "thinking")));
@@ -148,4 +148,11 @@ fn add_part(part: &Value, draft: &mut Draft) {
     if let Some(signature) = nonempty(&part[SIGNATURE]) {
         draft.seal(place)[SIGNATURE] = signature.into();
     }
+}
+
+/// `parameters` takes only a part of JSON Schema. Our own tools keep to that, and a plugin's need not.
+fn declaration(tool: &wire::conversation::ToolSpec) -> Value {
+    let key =
+        if wire::conversation::is_for_plugins(&tool.name) { "parametersJsonSchema" } else { "parameters" };
+    json!({ "name": tool.name, "description": tool.description, key: tool.parameters })
 }
