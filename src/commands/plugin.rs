@@ -68,7 +68,10 @@ async fn add(home: &Home, flags: AddPlugin, json: bool) -> Result<()> {
         ..Keys::default()
     };
     let (Name(name), Settings(keys)) = (name, keys.try_into().map_err(wrong)?);
-    let tools = try_out(home, &name, keys.clone()).await?;
+    let data = plugins::folder(home, &name);
+    let is_new = !data.exists();
+    let tools =
+        try_out(home, &name, keys.clone()).await.inspect_err(|_| drop(is_new.then(|| remove_tree(&data))))?;
     home.edit_config(|config| {
         let mut own: DocumentMut = toml::to_string(&keys)?.parse()?;
         own.retain(|_, item| {
@@ -200,16 +203,13 @@ fn list(home: &Home, json: bool) -> Result<()> {
 }
 
 fn grants(keys: &Keys) -> Vec<String> {
-    let workspace = keys
-        .workspace
-        .map(|access| if access == Workspace::Write { "workspace (write)" } else { "workspace (read)" });
+    let kinds = [
+        (keys.workspace == Some(Workspace::Read), "workspace (read)"),
+        (keys.workspace == Some(Workspace::Write), "workspace (write)"),
+        (keys.is_downloaded_at_start(), "package registries"),
+    ];
+    let kinds = kinds.into_iter().filter(|(has, _)| *has).map(|(_, kind)| kind.to_owned());
     let mounts = keys.mounts.iter().map(|mount| format!("mount {}", String::from(mount.clone())));
     let secrets = keys.secrets.iter().map(|secret| format!("secret {secret}"));
-    workspace
-        .map(str::to_owned)
-        .into_iter()
-        .chain(mounts)
-        .chain(secrets)
-        .chain(keys.allow.iter().map(ToString::to_string))
-        .collect()
+    kinds.chain(mounts).chain(secrets).chain(keys.allow.iter().map(ToString::to_string)).collect()
 }

@@ -10,9 +10,12 @@ if [ "$tool" = npm ]; then
     case $(readlink -f "$link") in "$own"/*) echo "$link" ;; esac
   done)
 else
+  # Not through a version manager's wrapper, which would then write to its own folder.
+  python=$(python3 -c 'import sys; print(sys.executable)')
+  export PIP_ROOT_USER_ACTION=ignore
   # Alone first, to tell its programs from its dependencies'.
-  pip3 install --quiet --root-user-action=ignore --no-deps --no-compile --target /tmp/alone -- "$package"
-  pip3 install --quiet --root-user-action=ignore --target . -- "$package"
+  "$python" -m pip install --quiet --no-deps --no-compile --target /tmp/alone -- "$package"
+  "$python" -m pip install --quiet --target . -- "$package"
   name=${package%%[!A-Za-z0-9._-]*}
   programs=$(find /tmp/alone -type f -path "/tmp/alone/bin/*" -printf "%P\n")
 fi

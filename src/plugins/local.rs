@@ -18,7 +18,7 @@ use super::client::{Client, Era, MESSAGE_BYTES};
 use super::keeper::{Keeper, Ward};
 use super::plugin::{Instance, Plugin};
 use super::scratch::Scratch;
-use super::settings::{Workspace, expand};
+use super::settings::{Workspace, expand, name_of};
 use crate::cli::Grants;
 use crate::network::Wiring;
 use crate::provisions::Provisions;
@@ -30,8 +30,6 @@ const INSTALL: &str = include_str!("install.sh");
 const INSTALL_TIMEOUT: Duration = Duration::from_secs(600);
 const SHOWN_BYTES: usize = 2000;
 const INTERPRETERS: [&str; 9] = ["bash", "bun", "deno", "node", "perl", "python", "ruby", "sh", "tsx"];
-/// They download what they run.
-const RUNNERS: [&str; 5] = ["bunx", "npx", "pipx", "pnpx", "uvx"];
 
 /// What one sandbox has beside the system and the toolchains.
 struct Share {
@@ -85,7 +83,7 @@ pub async fn launch(plugin: &Plugin, era: Era) -> Result<Instance> {
         mounts.push(mount);
     }
     let grants = Grants { allow: keys.allow.clone(), secrets: keys.secrets.clone() };
-    let has_registries = keys.command.first().is_some_and(|program| RUNNERS.contains(&name_of(program)));
+    let has_registries = keys.is_downloaded_at_start();
     let (sandbox, gate, placeholders, scratch) =
         start(plugin, Share { mounts, programs, grants, has_registries }).await?;
 
@@ -230,8 +228,4 @@ fn package(plugin: &Plugin) -> Option<(&'static str, &str, PathBuf)> {
 fn own_folder(plugin: &Plugin) -> Option<PathBuf> {
     let named = broker::configured_path(plugin.keys.folder.as_ref()?, &plugin.context.home.settings);
     Some(named.canonicalize().unwrap_or(named))
-}
-
-fn name_of(program: &str) -> &str {
-    program.rsplit('/').next().unwrap_or(program)
 }

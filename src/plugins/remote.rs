@@ -67,5 +67,6 @@ pub async fn connect(plugin: &Plugin, url: &str, era: Era) -> Result<Instance> {
 pub fn explain(error: anyhow::Error) -> anyhow::Error {
     let text = Report::of(&error).summary();
     let cause = text.rsplit_once("] error: ").map_or(&*text, |(_, cause)| cause);
+    let cause = cause.rsplit_once(", when send").map_or(cause, |(cause, _)| cause).trim();
     anyhow!(broker::model::excerpt(cause, FAILURE_BYTES))
 }

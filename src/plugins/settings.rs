@@ -14,6 +14,7 @@ use crate::mount::NamedMount;
 /// It leaves room for its tools' names in the 64 characters that providers take.
 const NAME_BYTES: usize = 24;
 const TIMEOUT_SECONDS: u32 = 120;
+const RUNNERS: [&str; 5] = ["bunx", "npx", "pipx", "pnpx", "uvx"];
 const STATE_BYTES: u64 = 1 << 30;
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
@@ -128,6 +129,10 @@ impl Keys {
         self.max_state.map_or(STATE_BYTES, |Size(bytes)| bytes)
     }
 
+    pub fn is_downloaded_at_start(&self) -> bool {
+        self.command.first().is_some_and(|program| RUNNERS.contains(&name_of(program)))
+    }
+
     /// For a list.
     pub fn source(&self) -> String {
         let packages = [("npm", &self.npm), ("pip", &self.pip)];
@@ -137,6 +142,10 @@ impl Keys {
         let url = self.url.as_ref().and_then(|url| url.split('?').next()).map(str::to_owned);
         url.or(package).unwrap_or_else(|| self.command.join(" "))
     }
+}
+
+pub fn name_of(program: &str) -> &str {
+    program.rsplit('/').next().unwrap_or(program)
 }
 
 /// Fills in each `${NAME}` that is among `variables`. Others stay, for a shell that the command may start.

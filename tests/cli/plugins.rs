@@ -276,6 +276,7 @@ fn the_example_is_added_used_and_removed_from_the_command_line() {
     let _server = rig.model("openai", "# mine\n", answers);
     let before = std::fs::read_to_string(rig.data.join("config.toml")).unwrap();
     rig.steading(&["plugin", "add", "bad", "--", "false"]).exited(1).said(&["ended with 1"]);
+    assert!(!rig.data.join("plugin-data/bad").exists());
     rig.steading(&["plugin", "add", "a__b", "--", "true"]).exited(2).said(&["name"]);
     let add = ["plugin", "add", "notes", "--folder", "plugin", "--", "/usr/bin/python3", "notes.py"];
     assert_holds(&rig.steading(&add).succeeded().stdout, &["notes__add", "Keep a note"]);

@@ -130,6 +130,7 @@ fn waits_for_a_usage_limit_and_stops_at_its_cap(vendor: Vendor) {
 fn gets_the_plugins_and_the_hooks_around_them(vendor: Vendor) {
     let tool = match vendor.name {
         "gemini" => "mcp_steading_p__sh",
+        "codex" => "mcp__steading.p__sh",
         _ => "mcp__steading__p__sh",
     };
     let call = |script| calls(&[(tool, json!({ "script": script }))]);

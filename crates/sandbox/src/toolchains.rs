@@ -115,7 +115,7 @@ impl Toolchains<'_> {
         for folder in self.account.path().filter(|folder| folder.is_absolute()) {
             self.add_programs(&folder, &mut seen);
         }
-        named.iter().for_each(|program| self.add_named(program));
+        named.iter().for_each(|program| self.add_named(program, &mut seen));
         for (path, text) in tool_settings::without_credentials(self.account) {
             let path =
                 path.strip_prefix(&self.account.home).map_or(path.clone(), |rest| self.home.join(rest));
@@ -127,11 +127,13 @@ impl Toolchains<'_> {
         }
     }
 
-    /// A link and what it leads to may each have an installation, as a virtual environment's Python does.
-    fn add_named(&mut self, program: &Path) {
+    /// A link and what it leads to may each have an installation, and a virtual environment leads to its Python's.
+    fn add_named(&mut self, program: &Path, seen: &mut HashSet<PathBuf>) {
         let Some(real) = self.view.resolve(program) else { return };
         for folder in [program, &real].into_iter().filter_map(Path::parent) {
-            if !self.view.shows(folder) && !self.is_private(folder) {
+            if folder.with_file_name("pyvenv.cfg").exists() {
+                self.add_programs(folder, seen);
+            } else if !self.view.shows(folder) && !self.is_private(folder) {
                 self.add_installation(folder);
             }
         }

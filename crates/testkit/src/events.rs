@@ -88,7 +88,11 @@ fn responses(text: &str, calls: &Calls, is_cut: bool) -> Events {
         events.push(done(item));
     }
     for (name, arguments) in calls {
-        events.push(done(json!({ "type": "function_call", "call_id": fresh_id("call"), "name": name, "arguments": arguments })));
+        let mut call = json!({ "type": "function_call", "call_id": fresh_id("call"), "name": name, "arguments": arguments });
+        if let Some((namespace, name)) = name.split_once('.') {
+            (call["namespace"], call["name"]) = (json!(namespace), json!(name));
+        }
+        events.push(done(call));
     }
     let usage = json!({ "input_tokens": INPUT_TOKENS, "output_tokens": OUTPUT_TOKENS, "total_tokens": INPUT_TOKENS + OUTPUT_TOKENS });
     let kind = if is_cut { "response.incomplete" } else { "response.completed" };
