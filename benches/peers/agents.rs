@@ -27,6 +27,8 @@ pub enum Agent {
     Gemini(Housing),
     Pi,
     ClaudeBare,
+    /// Each step calls the example plugin: our agent's in its sandbox, or else that of Claude Code `--bare`.
+    Plugged(Housing),
 }
 
 /// The sandbox that a vendor's agent runs in.
@@ -115,6 +117,20 @@ pub fn compare_long(scene: &Scene) -> Result<()> {
     Ok(())
 }
 
+pub fn compare_plugins(scene: &Scene) -> Result<()> {
+    table::heading("Plugins");
+    let figures = |housing| {
+        let runs = (0..=RUNS).map(|_| Agent::Plugged(housing).run(scene, &scene.small, 50, false));
+        let runs = runs.skip(1).collect::<Result<Vec<_>>>()?;
+        let first = median(runs.iter().map(|run| run.first_request + run.steps[0]).collect());
+        anyhow::Ok((first, median(runs.iter().map(|run| median(run.steps.clone())).collect())))
+    };
+    let (ours, theirs) = (figures(Housing::Ours)?, figures(Housing::None)?);
+    table::compare("Start to a plugin's first result, ms", ours.0, "Claude Code --bare", theirs.0, 0.5);
+    table::compare("A step that calls a plugin, ms", ours.1, "Claude Code --bare", theirs.1, 0.5);
+    Ok(())
+}
+
 pub fn time_subagents(scene: &Scene) -> Result<()> {
     table::heading("Subagents");
     let server =
@@ -154,6 +170,9 @@ impl Agent {
             }
             let mut seen = seen.lock().unwrap_or_else(PoisonError::into_inner);
             seen.push((request.arrived, request.body.len()));
+            if matches!(self, Self::Plugged(_)) && seen.len() == 2 && !request.text().contains("Noted.") {
+                return testkit::refuse(400, "the plugin was not called");
+            }
             if seen.len() > steps { testkit::say("Done.") } else { self.step(seen.len()) }
         })?;
         let mut command = self.command(scene, folder, &server.url, manner == Manner::Resumed)?;
@@ -176,7 +195,9 @@ impl Agent {
         }
         let marker = folder.join("ran");
         ensure!(
-            matches!(self, Self::Steading) || steps == 0 || std::fs::remove_file(marker).is_ok(),
+            matches!(self, Self::Steading | Self::Plugged(_))
+                || steps == 0
+                || std::fs::remove_file(marker).is_ok(),
             "{self:?} ran no command: {errors}"
         );
         let steps = arrivals.windows(2).map(|pair| milliseconds(pair[1].0 - pair[0].0)).collect();
@@ -202,6 +223,8 @@ impl Agent {
             _ => "true",
         };
         let (tool, argument) = match self {
+            Self::Plugged(Housing::Ours) => ("notes__add", "text"),
+            Self::Plugged(_) => ("mcp__notes__add", "text"),
             Self::Steading => ("shell", "command"),
             Self::Codex(_) => ("exec_command", "cmd"),
             Self::Gemini(_) => ("run_shell_command", "command"),
@@ -212,7 +235,21 @@ impl Agent {
     }
 
     fn command(self, scene: &Scene, folder: &Path, url: &str, resumes: bool) -> Result<Command> {
+        let (python, plugin) =
+            ("/usr/bin/python3", concat!(env!("CARGO_MANIFEST_DIR"), "/examples/plugin/notes.py"));
+        let servers = json!({ "mcpServers": { "notes": { "command": python, "args": [plugin] } } });
+        let servers = format!("--mcp-config={servers}");
         let (program, arguments): (_, &[&str]) = match self {
+            Self::Plugged(Housing::Ours) => {
+                scene.model("openai", url)?;
+                let config = fs_err::read_to_string(scene.path("steading/config.toml"))?;
+                scene.write(
+                    "steading/config.toml",
+                    &format!("{config}[plugins.notes]\ncommand = {}", json!([python, plugin])),
+                )?;
+                (STEADING, &["run"])
+            }
+            Self::Plugged(_) => ("claude", &["--bare", &servers, "--allowedTools=mcp__notes", "-p"]),
             Self::Steading => {
                 scene.model("openai", url)?;
                 (STEADING, &[if resumes { "resume" } else { "run" }, "--max-steps", "9999"])

@@ -21,6 +21,7 @@ type Section = fn(&Scene) -> Result<()>;
 const SECTIONS: &[(&str, Section)] = &[
     ("agents", agents::compare),
     ("subagents", agents::time_subagents),
+    ("plugins", agents::compare_plugins),
     ("long", agents::compare_long),
     ("exec", commands::compare_exec),
     ("large", commands::large_repository),

@@ -59,7 +59,9 @@ pub(super) async fn run(mut channel: Channel<Msg>, link: Link, guest: Vec<String
         }
     };
     tokio::select! {
-        _ = output => {}
+        relayed = output => if let Err(error) = relayed {
+            let _ = to_client.extended_data_bytes(STANDARD_ERROR, format!("steading: {error:#}\r\n")).await;
+        },
         () = pass_input(from_client, to_guest, Some((&link, id))) => drop(link.request(&Open::Signal { process: id, signal: libc::SIGHUP }).await),
     }
     to_client.eof().await?;
