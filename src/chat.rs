@@ -200,15 +200,23 @@ impl<'a> Chat<'a> {
                     return diff::show_present(&running.session, stat, json);
                 }
                 self.rest(Ending::Paused).await?;
-                diff::run(home, cli::Diff { of: cli::Changes { session, ..Default::default() }, stat }, json)
-                    .await
+                diff::run(
+                    home,
+                    cli::Diff { of: cli::Changes { session, ..Default::default() }, stat, review: false },
+                    json,
+                )
+                .await
             }
             Command::Apply { undo } => {
                 let session = session()?;
                 self.rest(Ending::Paused).await?;
                 apply::run(
                     home,
-                    cli::Apply { of: cli::Changes { session, ..Default::default() }, undo },
+                    cli::Apply {
+                        of: cli::Changes { session, ..Default::default() },
+                        undo,
+                        expect: Vec::new(),
+                    },
                     json,
                 )
                 .await

@@ -53,7 +53,7 @@ pub enum Command {
     Watch(Watch),
     /// Make a resident agent
     Init(Init),
-    /// Keep the resident agents answering and acting on schedule
+    /// Serve the web page, and keep the resident agents answering and acting on schedule
     Serve(Serve),
     /// Search what a resident agent has heard and said
     Search(Search),
@@ -296,6 +296,9 @@ pub struct Diff {
     /// Only list the files
     #[arg(long)]
     pub stat: bool,
+    /// For the web page: of a running session too, without binary files, and bounded
+    #[arg(long, hide = true)]
+    pub review: bool,
 }
 
 #[derive(Debug, Args)]
@@ -305,6 +308,9 @@ pub struct Apply {
     /// Take an apply back [default: the latest here]
     #[arg(long)]
     pub undo: bool,
+    /// Only if the changes still have this version, as `diff --json` gave it
+    #[arg(long, value_name = "VERSION", conflicts_with = "undo")]
+    pub expect: Vec<String>,
 }
 
 #[derive(Debug, Args)]

@@ -1,6 +1,6 @@
 //! One module a command. Each returns its exit status.
 
-mod allow;
+pub mod allow;
 pub mod apply;
 mod cp;
 pub mod diff;
@@ -8,7 +8,7 @@ mod doctor;
 mod exec;
 mod image;
 mod log;
-mod ls;
+pub mod ls;
 mod plugin;
 pub mod receipt;
 pub mod rewind;

@@ -46,6 +46,7 @@ pub struct Config {
     pub hooks: Vec<crate::hooks::Hook>,
     #[serde(skip)]
     pub plugin_share: crate::plugins::Share,
+    pub web: crate::web::Settings,
     /// For a resident agent: its name, and the file that has these settings with its own laid over them.
     #[serde(skip)]
     pub resident: Option<(String, PathBuf)>,

@@ -14,6 +14,7 @@ mod protection;
 mod race;
 mod scaffold;
 mod signal;
+mod standing;
 mod tally;
 mod worker;
 
@@ -29,6 +30,7 @@ use workspace::Project;
 
 use self::attempt::Attempt;
 use self::charter::Charter;
+pub use self::standing::Standing;
 use self::tally::Tally;
 use crate::cli::{AgentFlags, Loop, SandboxFlags};
 use crate::commands::run::task_text;

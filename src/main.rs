@@ -32,6 +32,7 @@ mod terminal;
 mod vault;
 mod vendor;
 mod watcher;
+mod web;
 mod yaml;
 
 use std::process::ExitCode;

@@ -12,6 +12,7 @@ mod reception;
 mod routines;
 mod service;
 mod settings;
+mod tenants;
 mod visibility;
 mod worker;
 
@@ -21,9 +22,11 @@ use anyhow::Result;
 use diagnostic::{did_you_mean, problem};
 use store::{Mailbox, Sight, Store, Window};
 
+pub use self::channel::terminal::Sight as TerminalSight;
 pub use self::client::chat;
 pub use self::init::init;
 pub use self::service::serve;
+pub use self::tenants::{Health, Tenants, conversation};
 pub use self::worker::Talk;
 use crate::cli::Search;
 use crate::ending::bad_usage;
@@ -92,6 +95,10 @@ pub fn search(home: &Home, flags: &Search, json: bool) -> Result<()> {
     page.show()
 }
 
+fn mark(agent: &str, kind: &str, subject: &str) -> String {
+    format!("{LODGING}{agent} {kind} {subject}")
+}
+
 impl Agent {
     /// Its home.
     fn folder(self) -> PathBuf {
@@ -109,7 +116,7 @@ impl Agent {
 
     /// The name of one of its bookmarks.
     fn mark(self, kind: &str, subject: &str) -> String {
-        format!("{LODGING}{} {kind} {subject}", self.name)
+        mark(self.name, kind, subject)
     }
 
     fn log(self, text: &str) {

@@ -11,6 +11,7 @@ mod residents;
 mod scene;
 mod table;
 mod vms;
+mod web;
 
 use anyhow::Result;
 
@@ -29,6 +30,7 @@ const SECTIONS: &[(&str, Section)] = &[
     ("vendors", loops::compare_vendors),
     ("loop", loops::compare_iterations),
     ("residents", residents::compare),
+    ("web", web::measure),
     ("proxy", proxy::compare),
 ];
 

@@ -23,7 +23,7 @@ const SETTLING: Duration = Duration::from_secs(10);
 const PATIENCE: Duration = Duration::from_secs(180);
 
 /// It is stopped when it is dropped.
-struct Service(Child);
+pub struct Service(pub Child);
 
 pub fn compare(scene: &Scene) -> Result<()> {
     table::heading("Resident agents");

@@ -37,7 +37,7 @@ pub enum Preset {
 }
 
 #[derive(Debug, Args)]
-#[command(group = ArgGroup::new("action").args(["detach", "status", "stop", "install"]))]
+#[command(group = ArgGroup::new("action").args(["detach", "status", "link", "stop", "install"]))]
 pub struct Serve {
     /// Leave it running
     #[arg(long, short)]
@@ -45,6 +45,9 @@ pub struct Serve {
     /// Show how each agent is; exits 1 unless it runs and all are well
     #[arg(long, alias = "check")]
     pub status: bool,
+    /// Print the link to its web page again
+    #[arg(long)]
+    pub link: bool,
     /// Stop it; its next start goes on with the turns that were under way
     #[arg(long)]
     pub stop: bool,

@@ -89,7 +89,8 @@ fn scope(home: &Home, store: &Store, flags: &Allow) -> Result<Scope> {
     running.or(asking.map(|open| open.session)).map(Scope::Session).ok_or_else(none)
 }
 
-fn open_questions(home: &Home, store: &Store) -> Result<Vec<OpenQuestion>> {
+/// Those of sessions that still run.
+pub fn open_questions(home: &Home, store: &Store) -> Result<Vec<OpenQuestion>> {
     let mut open = store.questions()?;
     open.retain(|open| {
         Lookup { home, store }.named(&open.session).is_ok_and(|session| is_running(home, &session))

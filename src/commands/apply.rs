@@ -4,7 +4,7 @@ mod lasting;
 
 use std::cmp::Reverse;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use diagnostic::{Advise, Hint, problem};
 use serde_json::json;
 use store::{Event, Filter, Store, Work};
@@ -12,7 +12,7 @@ use wire::path::RelativePath;
 use workspace::{Applied, Change, Checkpoint, Conflicts, Hazard, Storage};
 
 pub use self::lasting::{named_with_work, nothing_in};
-use super::diff::{describe, verb};
+use super::diff::{describe, describe_hazards, verb, version};
 use crate::cli::Apply;
 use crate::home::Home;
 use crate::screen::transcript::changed;
@@ -33,7 +33,7 @@ pub async fn run(home: &Home, flags: Apply, json: bool) -> Result<()> {
         };
     }
     if let Some(named) = named_with_work(home, &store, &flags.of).await? {
-        return lasting::apply(&named, &store, flags.of.repository.as_deref(), json).await;
+        return lasting::apply(&named, &store, flags.of.repository.as_deref(), &flags.expect, json).await;
     }
     let Some(mut session) = unapplied(home, &store, flags.of.session.as_deref()).await? else {
         return Ok(());
@@ -45,12 +45,25 @@ pub async fn run(home: &Home, flags: Apply, json: bool) -> Result<()> {
     // From here Ctrl-C is held off: the change is short, and must not stop halfway.
     let _signals = Signals::catch(STOPPING)?;
     let checkpoint = checkpoint_of(&session)?;
+    check_is_expected(&checkpoint, &flags.expect)?;
     let applied = land(&mut session, &checkpoint)?;
     list(&id, &applied, json)?;
     let summary = changed(applied.changes.len(), applied.commits.len(), true);
     Page::progress()
         .line(DIM, &format!("Applied session {id}: {summary}. {} takes it back.", typed("apply --undo")))
         .show()
+}
+
+/// With no versions, any changes will do.
+fn check_is_expected(checkpoint: &Checkpoint, versions: &[String]) -> Result<()> {
+    ensure!(
+        versions.is_empty() || versions.contains(&version(checkpoint)?),
+        problem(
+            "the changes are no longer those that were shown, so nothing was applied",
+            "look at the diff again"
+        )
+    );
+    Ok(())
 }
 
 /// Applies the checkpoint, says what deserves attention, and frees the workspace.
@@ -189,11 +202,7 @@ fn list(id: &str, applied: &Applied, json: bool) -> Result<()> {
     if json {
         let files: Vec<_> = applied.changes.iter().map(describe).collect();
         let skipped: Vec<_> = applied.skipped.iter().map(ToString::to_string).collect();
-        let review = applied
-            .hazards
-            .iter()
-            .map(|Hazard { path, reason }| json!({ "path": path.to_string(), "reason": reason }));
-        let review: Vec<_> = review.collect();
+        let review = describe_hazards(&applied.hazards);
         return page.json(&json!({ "session": id, "files": files, "commits": applied.commits, "skipped": skipped, "review": review }))?.show();
     }
     list_changes(&applied.changes, &applied.combined, &mut page);

@@ -1,11 +1,11 @@
 //! `steading ls`
 
-mod sandboxes;
+pub mod sandboxes;
 
 use std::path::Path;
 
 use anyhow::Result;
-use store::{Filter, Outcome, Session, Work};
+use store::{Filter, Outcome, Session, Sort, Work};
 
 use crate::cli::Ls;
 use crate::home::Home;
@@ -19,9 +19,8 @@ const HEADINGS: [&str; 7] = ["SESSION", "AGE", "STATE", "CHANGES", "COST", "PROJ
 
 pub async fn run(home: &Home, flags: Ls, json: bool) -> Result<()> {
     let store = home.store()?;
-    let mut sessions = store.sessions(&Filter::default())?;
-    let has_sandboxes = sandboxes::list(home, &store, &sessions, json).await?;
-    sessions.retain(|session| session.within.as_ref() != Some(&session.id));
+    let sessions = store.sessions(&Filter { sort: Some(Sort::All), ..Filter::default() })?;
+    let has_sandboxes = sandboxes::list(home, &store, json).await?;
     let is_listed = |(rank, session): &(usize, &Session)| {
         flags.all || json || *rank < RECENT || matches!(session.work, Work::Unapplied | Work::Unknown)
     };
@@ -75,6 +74,8 @@ fn row(home: &Home, session: &Session) -> [String; 7] {
         session.title.clone(),
     ]
 }
+
+pub const STATES: [&str; 7] = ["running", "crashed", "done", "failed", "limit", "question", "interrupted"];
 
 pub fn state(home: &Home, session: &Session) -> &'static str {
     match session.outcome {

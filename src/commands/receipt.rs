@@ -18,7 +18,7 @@ const LINES_OF_A_SECTION: usize = 20;
 
 /// Each section counts how often something happened.
 #[derive(Default, Serialize)]
-struct Receipt {
+pub struct Receipt {
     session: String,
     task: String,
     state: &'static str,
@@ -44,7 +44,7 @@ pub fn for_others(home: &Home, store: &Store, session: &Session) -> Result<Strin
     Ok(gather(home, store, session, false)?.fill(Page::plain()).into_text())
 }
 
-fn gather(home: &Home, store: &Store, session: &Session, names_model: bool) -> Result<Receipt> {
+pub fn gather(home: &Home, store: &Store, session: &Session, names_model: bool) -> Result<Receipt> {
     let (id, task, state) = (session.id.clone(), session.title.clone(), super::ls::state(home, session));
     let mut receipt = Receipt {
         session: id,
@@ -54,12 +54,11 @@ fn gather(home: &Home, store: &Store, session: &Session, names_model: bool) -> R
         cost: session.cost,
         ..Receipt::default()
     };
-    store.read(session, 0, |record| {
-        if let Event::Checkpoint { files, commits, has_work, .. } = record.event {
-            receipt.changes = changed(files, commits, has_work);
-        }
-        Ok(())
-    })?;
+    if let Some((_, Event::Checkpoint { files, commits, has_work, .. })) =
+        store.latest(session, &["checkpoint"])?
+    {
+        receipt.changes = changed(files, commits, has_work);
+    }
     let changes = Storage::new(home.session_folder(&session.id))
         .checkpoint()?
         .map(|checkpoint| checkpoint.changes)

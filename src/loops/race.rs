@@ -78,10 +78,7 @@ fn row(home: &Home, store: &Store, attempt: &Attempt<'_>, winner: Option<&str>) 
             _ => "stopped",
         },
         iterations: tally.done,
-        files: match store.latest(&session, &["checkpoint"])? {
-            Some((_, store::Event::Checkpoint { files, .. })) => files,
-            _ => tally.latest.map_or(0, |latest| latest.files),
-        },
+        files: tally.files(store, &session)?,
         seconds: tally.worked.as_secs(),
         cost: session.cost,
         session: session.id,

@@ -76,6 +76,14 @@ impl Tally {
         self.latest = Some(ended.clone());
     }
 
+    /// How many differ from the project's.
+    pub fn files(&self, store: &Store, session: &store::Session) -> Result<usize> {
+        Ok(match store.latest(session, &["checkpoint"])? {
+            Some((_, Event::Checkpoint { files, .. })) if session.outcome.is_some() => files,
+            _ => self.latest.as_ref().map_or(0, |latest| latest.files),
+        })
+    }
+
     pub fn limit(&self, charter: &Charter) -> Option<String> {
         if (1..=self.counted).contains(&charter.iterations) {
             return Some(format!(

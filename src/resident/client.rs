@@ -11,7 +11,7 @@ use tokio::task::{LocalSet, spawn_local};
 use wire::frame;
 
 use super::Agent;
-use super::channel::terminal::Sight;
+use super::channel::terminal::{Sight, new_key};
 use super::keeper::Keeper;
 use super::mail::Post;
 use super::worker::Command;
@@ -59,7 +59,7 @@ async fn attend(agent: Agent, connection: UnixStream, first: Option<String>, jso
                 },
                 () = desk.until_interrupted() => if unanswered.borrow().is_empty() { continue } else { "/stop".into() },
             };
-            let key = format!("terminal {:x}", fastrand::u64(..));
+            let key = new_key();
             unanswered.borrow_mut().push(key.clone());
             frame::send(&mut output, &(key, text)).await?;
             if desk.is_scripted {

@@ -1,46 +1,24 @@
 //! `steading serve`
 
-use std::cell::RefCell;
-use std::collections::BTreeMap;
-use std::path::PathBuf;
-use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use diagnostic::{Report, problem};
-use serde::{Deserialize, Serialize};
 use store::Store;
-use tokio::sync::watch;
-use tokio::task::{JoinHandle, LocalSet, spawn_local};
+use tokio::task::{LocalSet, spawn_local};
 use wire::frame;
 
-use super::keeper::{Keeper, TICK};
-use super::reception::Reception;
-use super::{Agent, journal, worker};
-use crate::background;
+use super::keeper::TICK;
+use super::{Agent, Health, Tenants, journal, worker};
 use crate::cli::Serve;
 use crate::ending::{bad_usage, status, unmarked};
 use crate::home::Home;
 use crate::screen::{PLAIN, Page, table};
 use crate::signals::{STOPPING, Signals};
+use crate::{background, web};
 
-/// For an agent that could not start.
-const RETRY: Duration = Duration::from_secs(3);
 const HEALTH_TIMEOUT: Duration = Duration::from_secs(5);
-
-#[derive(Serialize, Deserialize)]
-struct Health {
-    agent: String,
-    channels: Vec<String>,
-    waiting: u32,
-    troubles: Vec<String>,
-}
-
-enum Tenant {
-    /// It ends when the sender is dropped.
-    Kept(Rc<Reception>, watch::Sender<()>, JoinHandle<()>),
-    Failed(Agent, String, Instant),
-}
 
 fn folder(home: &Home) -> PathBuf {
     home.data.join("service")
@@ -55,7 +33,11 @@ pub async fn serve(flags: Serve, json: bool) -> Result<u8> {
             .await
             .map(|()| status::DONE);
     } else if flags.status {
-        return show_health(home, json).await;
+        return show_health(&ask(home).await?.0, json);
+    } else if flags.link {
+        let link = frame::receive::<String>(&mut ask(home).await?.1).await;
+        return show_link(&link.context("the service is too old to have a page")?, json)
+            .map(|()| status::DONE);
     }
     fs_err::create_dir_all(&folder)?;
     let said = if flags.install {
@@ -68,131 +50,118 @@ pub async fn serve(flags: Serve, json: bool) -> Result<u8> {
         }
         .into()
     } else if flags.detach {
-        background::start::<()>(
+        let (_, link) = background::start::<String>(
             background::command(home, &["serve", "--supervise"])?.current_dir("/"),
             Some(b""),
         )?;
+        show_link(&link, json)?;
         format!(
             "Serving. `steading serve --status` shows how, and {} has its log.",
             folder.join("log").display()
         )
     } else {
-        return LocalSet::new().run_until(run(home, store, flags.supervise)).await.map(|()| status::DONE);
+        return LocalSet::new()
+            .run_until(run(home, store, flags.supervise, json))
+            .await
+            .map(|()| status::DONE);
     };
     Page::progress().line(PLAIN, &said).show().map(|()| status::DONE)
 }
 
-async fn run(home: &'static Home, store: &'static Store, is_detached: bool) -> Result<()> {
-    let (folder, mut signals, tenants) =
-        (folder(home), Signals::catch(STOPPING)?, RefCell::new(BTreeMap::new()));
+async fn run(home: &'static Home, store: &'static Store, is_detached: bool, json: bool) -> Result<()> {
+    let (folder, mut signals, tenants) = (folder(home), Signals::catch(STOPPING)?, Tenants::new(home, store));
     let lock = fs_err::File::open(&folder)?.into_file();
     let open = || {
         ensure!(
             lock.try_lock().is_ok(),
-            problem("the service is running already", "`steading serve --stop` stops it")
-        );
-        ensure!(
-            !super::names(home).is_empty(),
-            bad_usage(problem("there is no agent to serve", "`steading init` makes one"))
+            problem(
+                "the service is running already",
+                "`steading serve --link` shows its page, and `--stop` stops it"
+            )
         );
         journal::keep_in(folder.join("log"), !is_detached);
-        let mut errors = take_in(home, store, &mut tenants.borrow_mut());
-        if errors.len() == tenants.borrow().len() {
+        let mut errors = tenants.take_in();
+        if !errors.is_empty() && errors.len() == tenants.names().len() {
             return Err(bad_usage(errors.swap_remove(0)));
         }
-        background::listen(&folder)
+        Ok((open_page(home, &folder, &tenants)?, background::listen(&folder)?))
     };
     let mut opened = open();
     if is_detached {
         opened = opened.map_err(unmarked);
-        background::announce(opened.as_ref().map(drop))?;
+        background::announce(opened.as_ref().map(|(page, _)| page.link()))?;
     }
-    let listener = opened?;
-    journal::write(&format!("ready: {}", Vec::from_iter(tenants.borrow().keys().cloned()).join(", ")));
+    let (page, listener) = opened?;
+    let link = page.link();
+    // Others can read the system's journal.
+    if !is_output_journalled() {
+        let _ = show_link(&link, json);
+    }
+    spawn_local(page.serve());
+    let names = tenants.names().join(", ");
+    journal::write(&format!("ready: {}", if names.is_empty() { "no agents yet" } else { &names }));
     let mut ticks = tokio::time::interval(2 * TICK);
     ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     loop {
         tokio::select! {
             () = signals.stopping() => break,
-            _ = ticks.tick() => drop(take_in(home, store, &mut tenants.borrow_mut())),
+            _ = ticks.tick() => drop(tenants.take_in()),
             Ok((mut caller, _)) = listener.accept() => {
-                let health: Vec<_> = tenants.borrow().values().map(Tenant::health).collect();
-                spawn_local(async move { frame::send(&mut caller, &health).await });
+                let (health, link) = (tenants.health(), link.clone());
+                spawn_local(async move {
+                    frame::send(&mut caller, &health).await?;
+                    frame::send(&mut caller, &link).await
+                });
             }
         }
     }
-    let ending = |tenant| if let Tenant::Kept(_, _, task) = tenant { Some(task) } else { None };
-    let tasks: Vec<_> = tenants.take().into_values().filter_map(ending).collect();
-    futures_util::future::join_all(tasks).await;
+    tenants.close().await;
     background::stop_listening(&folder);
     journal::write("stopped");
     Ok(())
 }
 
-/// Brings the agents into line with their folders. Returns why each that was tried could not start.
-fn take_in(
-    home: &'static Home,
-    store: &'static Store,
-    tenants: &mut BTreeMap<String, Tenant>,
-) -> Vec<anyhow::Error> {
-    let (names, mut errors) = (super::names(home), Vec::new());
-    // An editor may move the file aside while it saves.
-    tenants.retain(|name, _| home.settings.join("agents").join(name).exists());
-    for name in names {
-        let (agent, known) = match tenants.get(&name) {
-            None => (Agent { home, store, name: name.clone().leak() }, None),
-            Some(Tenant::Failed(agent, reason, tried)) if tried.elapsed() > RETRY => {
-                (*agent, Some(reason.clone()))
-            }
-            _ => continue,
-        };
-        let tenant = match Keeper::open(agent) {
-            Ok(keeper) => {
-                let (closer, closing) = watch::channel(());
-                Tenant::Kept(keeper.reception.clone(), closer, spawn_local(keeper.run(true, closing)))
-            }
-            Err(error) => {
-                let reason = Report::of(&error).summary();
-                if known.as_ref() != Some(&reason) {
-                    agent.log(&format!("it cannot start: {reason}"));
-                }
-                errors.push(error);
-                Tenant::Failed(agent, reason, Instant::now())
-            }
-        };
-        tenants.insert(name, tenant);
-    }
-    errors
+fn open_page(home: &'static Home, folder: &Path, tenants: &Tenants) -> Result<web::Server> {
+    let settings = match home.config() {
+        Ok(config) => config.web,
+        Err(error) if tenants.names().is_empty() => return Err(error),
+        // The agents go on with their earlier settings.
+        Err(error) => {
+            let reason = Report::of(&unmarked(error)).summary();
+            journal::write(&format!("the web page has its default settings: {reason}"));
+            web::Settings::default()
+        }
+    };
+    let page = web::Server::open(home, &settings, &folder.join("token"), tenants.clone())?;
+    let (wanted, address) = (settings.listen, page.address);
+    let excuse = if [0, address.port()].contains(&wanted.port()) {
+        "".into()
+    } else {
+        format!(", because {wanted} is taken")
+    };
+    journal::write(&format!("the web page listens on {address}{excuse}"));
+    Ok(page)
 }
 
-impl Tenant {
-    fn health(&self) -> Health {
-        let (agent, channels, troubles) = match self {
-            Self::Kept(reception, closer, _) => {
-                let troubles = reception.troubles.borrow();
-                let troubles = troubles.iter().map(|(subject, text)| format!("{subject}: {text}"));
-                let mut channels: Vec<_> =
-                    reception.courier.channels.borrow().keys().map(|&name| name.to_owned()).collect();
-                channels.sort();
-                (
-                    reception.agent,
-                    channels,
-                    troubles.chain(closer.is_closed().then(|| "it has ended".into())).collect(),
-                )
-            }
-            Self::Failed(agent, reason, _) => (*agent, Vec::new(), vec![reason.clone()]),
-        };
-        let waiting = agent.mailbox().waiting().unwrap_or_default().iter().map(|(_, count)| count).sum();
-        Health { agent: agent.name.into(), channels, waiting, troubles }
-    }
+fn is_output_journalled() -> bool {
+    let stream = rustix::fs::fstat(std::io::stdout()).map(|file| format!("{}:{}", file.st_dev, file.st_ino));
+    stream.is_ok_and(|stream| std::env::var("JOURNAL_STREAM") == Ok(stream))
 }
 
-async fn show_health(home: &Home, json: bool) -> Result<u8> {
+fn show_link(link: &str, json: bool) -> Result<()> {
+    let mut page = Page::result();
+    if json { page.json(&serde_json::json!({ "url": link }))? } else { page.line(PLAIN, link) }.show()
+}
+
+/// The link to the page follows on the connection.
+async fn ask(home: &Home) -> Result<(Vec<Health>, tokio::net::UnixStream)> {
     let absent = || problem("the service is not running", "`steading serve` starts it");
     let mut service = background::connect(&folder(home)).await.ok_or_else(absent)?;
-    let all: Vec<Health> = tokio::time::timeout(HEALTH_TIMEOUT, frame::receive(&mut service))
-        .await
-        .context("the service does not answer")??;
+    let health = tokio::time::timeout(HEALTH_TIMEOUT, frame::receive(&mut service)).await;
+    Ok((health.context("the service does not answer")??, service))
+}
+
+fn show_health(all: &[Health], json: bool) -> Result<u8> {
     if json {
         all.iter().try_for_each(|health| Page::result().json(health)?.show())?;
     } else {
@@ -230,7 +199,7 @@ fn install(home: &Home) -> Result<String> {
         (quoted(&std::env::current_exe()?.to_string_lossy()), passed.collect::<Vec<_>>().join(" "));
     // Workers are told to end by the service itself, so that they save their turns first.
     let unit = format!(
-        "[Unit]\nDescription=steading's resident agents\n\n[Service]\nType=exec\nExecStart={program} serve\nEnvironment={passed}\n\
+        "[Unit]\nDescription=steading's resident agents and web page\n\n[Service]\nType=exec\nExecStart={program} serve\nEnvironment={passed}\n\
          EnvironmentFile=-{}\nRestart=on-failure\nRestartSec=5\nKillMode=mixed\nOOMPolicy=continue\n\n[Install]\nWantedBy=default.target\n",
         plain(&secrets.to_string_lossy())
     );

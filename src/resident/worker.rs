@@ -24,7 +24,7 @@ use wire::frame;
 pub use self::commands::{Command, menu, parse};
 pub use self::mirror::CONFLICT;
 use self::room::Rooms;
-pub use self::talk::Talk;
+pub use self::talk::{Talk, Thread};
 use super::Agent;
 use super::mail::{Kind, Letter, News, Order, Post};
 use crate::screen::text::fenced;

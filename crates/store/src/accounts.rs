@@ -8,13 +8,36 @@ use rusqlite::params;
 
 use crate::{Session, Store};
 
-#[derive(Debug, Clone, Copy, Default, PartialEq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, serde::Serialize)]
 pub struct Spending {
     pub tokens: i64,
     pub cost: f64,
 }
 
+pub struct DailySpending {
+    pub agent: String,
+    /// As in 2027-03-01.
+    pub day: String,
+    pub spent: Spending,
+}
+
+impl std::ops::AddAssign for Spending {
+    fn add_assign(&mut self, more: Self) {
+        (self.tokens, self.cost) = (self.tokens + more.tokens, self.cost + more.cost);
+    }
+}
+
 impl Store {
+    /// The accounts `agent NAME DAY`, from the day `first` on.
+    pub fn daily_spending(&self, first: &str) -> Result<Vec<DailySpending>> {
+        let sql = "SELECT substr(name, 7, length(name) - 17), substr(name, -10), tokens, cost FROM accounts
+            WHERE name > 'agent ' AND name < 'agent!' AND substr(name, -10) >= ?";
+        self.rows(sql, [first], |row| {
+            let spent = Spending { tokens: row.get(2)?, cost: row.get(3)? };
+            Ok(DailySpending { agent: row.get(0)?, day: row.get(1)?, spent })
+        })
+    }
+
     pub fn spent(&self, account: &str) -> Result<Spending> {
         let sql = "SELECT tokens, cost FROM accounts WHERE name = ?";
         Ok(self

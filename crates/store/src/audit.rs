@@ -2,10 +2,13 @@
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
-use rusqlite::params;
+use rusqlite::{Row, params};
 use serde::{Deserialize, Serialize};
 
 use crate::{Session, Store, explained};
+
+/// The condition of the index `denied_requests`. In a JSON string, these quotes would be escaped.
+pub(crate) const IS_DENIED: &str = r#"instr(request, '"decision":"denied"')"#;
 
 /// As the sandbox sent it, so it can hold a placeholder but never a secret.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -103,14 +106,33 @@ impl Store {
         let mut query = self.connection.prepare_cached(sql)?;
         let mut rows = query.query([session.number, after])?;
         while let Some(row) = explained(rows.next())? {
-            let request =
-                serde_json::from_str(row.get_ref(2)?.as_str()?).context("the audit log is damaged")?;
-            let completion = row.get_ref(3)?.as_str_or_null()?.map(serde_json::from_str).transpose()?;
-            let time = Timestamp::from_millisecond(row.get(1)?)?;
-            if !visit(Entry { number: row.get(0)?, time, request, completion })? {
+            if !visit(entry(row)?)? {
                 break;
             }
         }
         Ok(())
     }
+
+    /// The latest entries before number `before`, newest first.
+    pub fn latest_requests(
+        &self,
+        session: &Session,
+        before: i64,
+        most: u32,
+        only_denied: bool,
+    ) -> Result<Vec<Entry>> {
+        let (index, condition) =
+            if only_denied { ("INDEXED BY denied_requests", IS_DENIED) } else { ("", "true") };
+        let sql = format!(
+            "SELECT number, time, request, completion FROM requests {index}
+             WHERE session = ? AND number < ? AND {condition} ORDER BY number DESC LIMIT ?"
+        );
+        self.rows(&sql, params![session.number, before, most], |row| Ok(entry(row)))?.into_iter().collect()
+    }
+}
+
+fn entry(row: &Row<'_>) -> Result<Entry> {
+    let request = serde_json::from_str(row.get_ref(2)?.as_str()?).context("the audit log is damaged")?;
+    let completion = row.get_ref(3)?.as_str_or_null()?.map(serde_json::from_str).transpose()?;
+    Ok(Entry { number: row.get(0)?, time: Timestamp::from_millisecond(row.get(1)?)?, request, completion })
 }

@@ -73,7 +73,8 @@ pub struct OpenQuestion {
     pub question: Question,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Answer {
     Once,
     Session,

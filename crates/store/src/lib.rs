@@ -6,6 +6,7 @@ mod bookmarks;
 mod event;
 mod grants;
 mod lineage;
+mod listing;
 mod mail;
 mod quirks;
 mod sayings;
@@ -24,9 +25,10 @@ use rusqlite_migration::{M, Migrations};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub use crate::accounts::Spending;
+pub use crate::accounts::{DailySpending, Spending};
 pub use crate::event::{Event, Iteration, Outcome, Work};
 pub use crate::grants::{Answer, Effect, Grant, OpenQuestion, Question, Scope};
+pub use crate::listing::{Filter, Sort, Totals};
 pub use crate::mail::Mailbox;
 pub use crate::sayings::{Saying, Sight, Window};
 
@@ -38,6 +40,7 @@ const MIGRATIONS: &[M<'_>] = &[
     M::up(include_str!("migrations/4.sql")),
     M::up(include_str!("migrations/5.sql")),
     M::up(include_str!("migrations/6.sql")),
+    M::up(include_str!("migrations/7.sql")),
 ];
 const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -80,15 +83,6 @@ pub struct Record {
     pub time: Timestamp,
     #[serde(flatten)]
     pub event: Event,
-}
-
-/// Which sessions to list.
-#[derive(Debug, Default)]
-pub struct Filter<'a> {
-    pub project: Option<&'a str>,
-    pub id_prefix: Option<&'a str>,
-    pub work: Option<Work>,
-    pub limit: Option<u32>,
 }
 
 impl Store {
@@ -205,29 +199,28 @@ impl Store {
         std::fs::File::open(log).and_then(|log| log.sync_data()).context("could not sync the log")
     }
 
-    /// Newest first.
-    pub fn sessions(&self, filter: &Filter<'_>) -> Result<Vec<Session>> {
-        let by_project = if filter.project.is_some() { "project = ?1" } else { "?1 IS NULL" };
-        let sql = format!(
-            "SELECT * FROM sessions WHERE {by_project} AND (?2 IS NULL OR substr(id, 1, length(?2)) = ?2)
-             AND (?3 IS NULL OR work = ?3) ORDER BY number DESC LIMIT coalesce(?4, -1)"
-        );
-        let values =
-            params![filter.project, filter.id_prefix, filter.work.map(name).transpose()?, filter.limit];
-        self.rows(&sql, values, session)
+    /// The number of its latest event. They count from 1, with no gaps.
+    pub fn length(&self, session: &Session) -> Result<i64> {
+        let sql = "SELECT coalesce(max(sequence), 0) FROM events WHERE session = ?";
+        Ok(self.rows(sql, [session.number], |row| row.get(0))?.pop().unwrap_or(0))
     }
 
     /// Passes each event after number `after` to `visit`, in order, without holding them all.
-    pub fn read(
+    pub fn read(&self, session: &Session, after: i64, visit: impl FnMut(Record) -> Result<()>) -> Result<()> {
+        self.read_through(session, after, i64::MAX, visit)
+    }
+
+    /// The same, up to and with number `last`.
+    pub fn read_through(
         &self,
         session: &Session,
         after: i64,
+        last: i64,
         mut visit: impl FnMut(Record) -> Result<()>,
     ) -> Result<()> {
-        let sql =
-            "SELECT sequence, time, event FROM events WHERE session = ? AND sequence > ? ORDER BY sequence";
+        let sql = "SELECT sequence, time, event FROM events WHERE session = ? AND sequence > ? AND sequence <= ? ORDER BY sequence";
         let mut query = self.connection.prepare_cached(sql)?;
-        let mut rows = query.query([session.number, after])?;
+        let mut rows = query.query([session.number, after, last])?;
         while let Some(row) = explained(rows.next())? {
             let event = serde_json::from_str(row.get_ref(2)?.as_str()?)
                 .context("the log holds an event that is not known")?;

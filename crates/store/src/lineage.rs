@@ -8,6 +8,9 @@ use crate::{Event, Session, Store, explained};
 
 /// The condition of the index `rare_events`.
 const IS_RARE: &str = "substr(event, 10, 5) NOT IN ('reply', 'tool_', 'aside', 'print')";
+const COMMON: [&str; 4] = ["reply", "tool_", "aside", "print"];
+/// The condition of the index `loop_events`.
+pub(crate) const IS_LOOP: &str = "substr(event, 10, 5) = 'loop\"'";
 /// Events are parsed this many at a time, on every core.
 const BATCH: usize = 1024;
 const EVENTS_PER_TASK: usize = 128;
@@ -21,9 +24,12 @@ impl Store {
         kinds: &[&str],
         mut visit: impl FnMut(i64, Event) -> bool,
     ) -> Result<()> {
-        let sql =
-            "SELECT sequence, event FROM events WHERE session = ? AND sequence < ? ORDER BY sequence DESC";
-        let (mut query, mut before) = (self.connection.prepare_cached(sql)?, Some(i64::MAX));
+        let wants_steps = kinds.iter().any(|kind| COMMON.iter().any(|start| kind.starts_with(start)));
+        let (index, condition) = if wants_steps { ("", "true") } else { ("INDEXED BY rare_events", IS_RARE) };
+        let sql = format!(
+            "SELECT sequence, event FROM events {index} WHERE session = ? AND sequence < ? AND {condition} ORDER BY sequence DESC"
+        );
+        let (mut query, mut before) = (self.connection.prepare_cached(&sql)?, Some(i64::MAX));
         while let Some(end) = before.take() {
             let mut rows = query.query([session.number, end])?;
             let mut is_read = false;
@@ -75,6 +81,18 @@ impl Store {
             })?
             .pop();
         found.map(|(sequence, json)| Ok((sequence, serde_json::from_str(&json)?))).transpose()
+    }
+
+    /// Its latest [`Event::Loop`]. Where there is none, this is much quicker than [`Self::latest`].
+    pub fn latest_loop(&self, session: &Session) -> Result<Option<Event>> {
+        let sql = format!(
+            "SELECT event FROM events INDEXED BY loop_events WHERE session = ? AND {IS_LOOP} ORDER BY sequence DESC LIMIT 1"
+        );
+        self.rows(&sql, [session.number], |row| row.get::<_, String>(0))?
+            .pop()
+            .as_deref()
+            .map(parse)
+            .transpose()
     }
 
     /// What the person has said, on any branch, newest first.

@@ -5,7 +5,7 @@ use diagnostic::{Advise, Hint, problem};
 use store::{Event, Store};
 use workspace::Conflicts;
 
-use super::{applies, list, remark_on};
+use super::{applies, check_is_expected, list, remark_on};
 use crate::cli::Changes;
 use crate::ending::bad_usage;
 use crate::home::Home;
@@ -57,12 +57,19 @@ pub fn nothing_in(named: &Named<'_>) -> Result<()> {
     Page::progress().line(PLAIN, &format!("There are no unapplied changes in {}.", named.name)).show()
 }
 
-pub(super) async fn apply(named: &Named<'_>, store: &Store, only: Option<&str>, json: bool) -> Result<()> {
+pub(super) async fn apply(
+    named: &Named<'_>,
+    store: &Store,
+    only: Option<&str>,
+    expected: &[String],
+    json: bool,
+) -> Result<()> {
     let ((named, _turn), name) = (Named::take(named.home, &named.name)?, &named.name);
     let (work, session) = (named.work(only).await?, Session::beside(named.home, store, &named.id)?);
     if work.is_empty() {
         return nothing_in(&named);
     }
+    work.iter().try_for_each(|(_, checkpoint)| check_is_expected(checkpoint, expected))?;
     for (part, checkpoint) in work {
         if part.prepare_checkout(&checkpoint.project)? {
             Page::progress()

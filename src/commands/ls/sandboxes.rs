@@ -4,7 +4,7 @@ use anyhow::Result;
 use futures_util::future::join_all;
 use sandbox::Backend;
 use serde::Serialize;
-use store::{Session, Store};
+use store::Store;
 use wire::process::Census;
 
 use crate::home::Home;
@@ -17,10 +17,10 @@ const HEADINGS: [&str; 7] = ["SANDBOX", "STATE", "ON", "LIMITS", "PORTS", "COST"
 const PATIENCE: std::time::Duration = std::time::Duration::from_secs(2);
 
 #[derive(Serialize)]
-struct Listing {
+pub struct Listing {
     name: String,
     id: String,
-    state: State,
+    pub state: State,
     project: String,
     #[serde(rename = "sandbox")]
     backend: Option<Backend>,
@@ -36,10 +36,8 @@ struct Listing {
 }
 
 /// Returns whether there are any.
-pub(super) async fn list(home: &Home, store: &Store, sessions: &[Session], json: bool) -> Result<bool> {
-    let all = Named::all(home);
-    let listings = join_all(all.iter().map(|named| describe(named, store, sessions))).await;
-    let listings = listings.into_iter().collect::<Result<Vec<_>>>()?;
+pub(super) async fn list(home: &Home, store: &Store, json: bool) -> Result<bool> {
+    let listings = all(home, store).await?;
     if json {
         listings.iter().try_for_each(|listing| Page::result().json(listing)?.show())?;
     } else if !listings.is_empty() {
@@ -48,11 +46,14 @@ pub(super) async fn list(home: &Home, store: &Store, sessions: &[Session], json:
     Ok(!listings.is_empty())
 }
 
-async fn describe(named: &Named<'_>, store: &Store, sessions: &[Session]) -> Result<Listing> {
+pub async fn all(home: &Home, store: &Store) -> Result<Vec<Listing>> {
+    join_all(Named::all(home).iter().map(|named| describe(named, store))).await.into_iter().collect()
+}
+
+async fn describe(named: &Named<'_>, store: &Store) -> Result<Listing> {
     let (state, launch) = (named.state_in(store)?, named.record().ok().map(|record| record.launch));
     let status = tokio::time::timeout(PATIENCE, named.status()).await.ok().and_then(Result::ok);
     let machine = launch.as_ref().filter(|launch| launch.backend.is_machine()).map(|launch| launch.resources);
-    let own = sessions.iter().filter(|session| session.within.as_ref() == Some(&named.id));
     Ok(Listing {
         name: named.name.clone(),
         id: named.id.clone(),
@@ -64,7 +65,7 @@ async fn describe(named: &Named<'_>, store: &Store, sessions: &[Session]) -> Res
         disk_bytes: machine.map(|resources| resources.disk_bytes(&named.home.data)),
         image: launch.and_then(|launch| launch.image).map(|(name, _)| name),
         ports: status.as_ref().map(|status| status.ports.clone()).unwrap_or_default(),
-        cost: own.filter_map(|session| session.cost).reduce(|sum, cost| sum + cost),
+        cost: store.cost_within(&named.id)?,
         census: status.map(|status| status.census).unwrap_or_default(),
     })
 }

@@ -45,22 +45,21 @@ impl Terminal {
         self.screens.borrow_mut().retain(|screen| screen.send(sight.clone()).is_ok());
     }
 
-    async fn attend(&self, connection: UnixStream, reception: &Reception) -> Result<()> {
-        let ((mut input, mut output), (screen, mut sights)) =
-            (connection.into_split(), mpsc::unbounded_channel());
+    /// It counts as somebody at a terminal for as long as the result is kept.
+    pub fn watch(&self, reception: &Reception) -> mpsc::UnboundedReceiver<Sight> {
+        let (screen, sights) = mpsc::unbounded_channel();
+        self.screens.borrow_mut().retain(|screen| !screen.is_closed());
         self.screens.borrow_mut().push(screen);
         reception.is_connected(TERMINAL);
+        sights
+    }
+
+    async fn attend(&self, connection: UnixStream, reception: &Reception) -> Result<()> {
+        let ((mut input, mut output), mut sights) = (connection.into_split(), self.watch(reception));
         let hearing = async {
             loop {
-                let (key, text): (String, String) = frame::receive(&mut input).await?;
-                let letter = Letter { text, time: jiff::Timestamp::now(), ..Letter::default() };
-                reception.admit(Arrival {
-                    chat: TERMINAL.into(),
-                    key,
-                    user: (0, String::new()),
-                    letter,
-                    attachments: Vec::new(),
-                })?;
+                let (key, text) = frame::receive(&mut input).await?;
+                hear(reception, key, text)?;
             }
         };
         let showing = async {
@@ -71,6 +70,22 @@ impl Terminal {
         };
         tokio::select! { ended = hearing => ended, ended = showing => ended }
     }
+}
+
+/// Names a message, so that its answer can be told from other posts.
+pub fn new_key() -> String {
+    format!("terminal {:x}", fastrand::u64(..))
+}
+
+pub fn hear(reception: &Reception, key: String, text: String) -> Result<()> {
+    let letter = Letter { text, time: jiff::Timestamp::now(), ..Letter::default() };
+    reception.admit(Arrival {
+        chat: TERMINAL.into(),
+        key,
+        user: (0, String::new()),
+        letter,
+        attachments: Vec::new(),
+    })
 }
 
 #[async_trait(?Send)]
