@@ -103,15 +103,17 @@ fn a_running_session_can_be_looked_at_and_a_crashed_one_is_recovered() {
 
 #[test]
 fn a_named_sandbox_is_listed_and_applied_and_waiting_for_it_holds_up_nothing_else() {
-    let rig = Rig::new();
+    let mut rig = Rig::new();
+    let _model = rig.model("openai", "", vec![shell("echo new > added"), say("Done.")]);
     rig.up("box");
-    rig.within("box", "echo new > added");
+    rig.steading(&["run", "--in", "box", "Add it."]).succeeded();
     let visitor = Visitor::of(&rig, "");
     assert_eq!(
         (visitor.each("sandboxes", "name"), visitor.each("sandboxes", "state")),
         (json!(["box"]), json!(["running"]))
     );
-    assert_eq!(visitor.each("sessions", "sandbox"), json!(["box"]));
+    let id = visitor.get("sessions/box")["id"].clone();
+    assert_eq!(visitor.each(&format!("sessions?within={}", id.as_str().unwrap()), "sandbox"), json!(["box"]));
 
     let turn = std::fs::File::open(rig.data.join("sandboxes/.turns/box")).unwrap();
     turn.lock().unwrap();

@@ -80,7 +80,9 @@ export function showAgent(root, signal, name) {
     );
     fill(trouble);
     const [began, known] = [Date.now(), messages.childElementCount];
-    for await (const /** @type {Sight} */ sight of follow(`${path}/posts`, signal)) {
+    /** @type {AsyncIterable<Sight>} */
+    const sights = follow(`${path}/posts`, signal);
+    for await (const sight of sights) {
       keepingEnd(scroller, () => {
         if (sight.type === "doing") return showDoing(sight.text);
         const isBacklog = Date.now() - began < BACKLOG_PERIOD && messages.childElementCount === known;
