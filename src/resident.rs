@@ -47,6 +47,12 @@ pub fn agent_of(session: &store::Session) -> Option<&str> {
     session.within.as_ref()?.strip_prefix(LODGING)
 }
 
+/// The agent whose home this project is. Its chats and its sandboxes have that as theirs.
+pub fn agent_at<'a>(home: &Home, project: &'a str) -> Option<&'a str> {
+    let folder = std::path::Path::new(project);
+    folder.file_name()?.to_str().filter(|_| folder.parent() == Some(&home.settings.join("agents")))
+}
+
 /// They last for as long as the process, whose tasks all share them.
 fn open_for_good() -> Result<(&'static Home, &'static Store)> {
     let home = Box::leak(Box::new(Home::open()?));

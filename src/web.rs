@@ -6,6 +6,7 @@ mod changes;
 mod guard;
 mod metrics;
 mod query;
+mod questions;
 mod reply;
 mod routes;
 mod sessions;

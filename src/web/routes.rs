@@ -2,21 +2,19 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, anyhow};
+use anyhow::Context;
 use diagnostic::problem;
 use http::{Method, Request};
 use hyper::body::Incoming;
-use serde::Deserialize;
 use serde_json::json;
-use store::Answer;
 use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 
 use super::guard::Guard;
 use super::query::{self, Query};
 use super::reply::{self, Failure, Reply, Response};
-use super::{assets, changes, metrics, sessions, spending, talk};
-use crate::commands::{allow, ls, receipt};
+use super::{assets, changes, metrics, questions, sessions, spending, talk};
+use crate::commands::{ls, receipt};
 use crate::home::Home;
 use crate::resident::{self, Health, Tenants};
 use crate::session::Lookup;
@@ -32,12 +30,6 @@ pub struct Site {
     tenants: Tenants,
     readers: Arc<Semaphore>,
     commands: Semaphore,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Answering {
-    answer: Answer,
 }
 
 type Work = Box<dyn FnOnce(&Lookup<'_>) -> Reply + Send>;
@@ -84,8 +76,8 @@ impl Site {
                 talk::tell(&self.tenants, name, query::json(body).await?)
             }
             ("POST", ["api", "questions", number]) => {
-                let (number, Answering { answer }) = (number.to_string(), query::json(body).await?);
-                self.with_log(Box::new(move |lookup| settle(lookup, &number, answer))).await
+                let (number, answer) = (number.to_string(), query::json(body).await?);
+                self.with_log(Box::new(move |lookup| questions::answer(lookup, &number, answer))).await
             }
             ("GET", _) => {
                 let (path, agents) = (path.to_owned(), self.tenants.health());
@@ -132,7 +124,7 @@ fn read(lookup: &Lookup<'_>, path: &str, query: &Query, agents: &[Health]) -> Re
             let (session, messages) = resident::conversation(store, name, query.limit()?)?;
             reply::json(&json!({ "session": session, "messages": messages }))
         }
-        ["api", "questions"] => reply::json(&allow::open_questions(home, store)?),
+        ["api", "questions"] => questions::list(lookup),
         ["api", "spending"] => spending::by_day(store, query),
         ["api", "races"] => sessions::races(lookup, query),
         ["api", "sessions"] => sessions::list(lookup, query),
@@ -142,13 +134,5 @@ fn read(lookup: &Lookup<'_>, path: &str, query: &Query, agents: &[Health]) -> Re
         ["api", "sessions", id, "requests"] => sessions::requests(store, &find(id)?, query),
         ["api", "sessions", id, "receipt"] => reply::json(&receipt::gather(home, store, &find(id)?, true)?),
         _ => Err(unknown("GET", path)),
-    }
-}
-
-fn settle(Lookup { home, store }: &Lookup<'_>, number: &str, answer: Answer) -> Reply {
-    let open = allow::open_questions(home, store)?.into_iter().find(|open| number.parse() == Ok(open.number));
-    match open {
-        Some(open) if store.answer(&open, answer)? => store.sync().map(|()| reply::json(&open))?,
-        _ => Err(Failure::absent(anyhow!("that question is no longer open"))),
     }
 }

@@ -11,7 +11,7 @@ use crate::commands::ls;
 use crate::ending::BadUsage;
 use crate::loops::Standing;
 use crate::named::Named;
-use crate::resident::agent_of;
+use crate::resident::agent_at;
 use crate::session::{Lookup, is_running};
 
 const RACES: usize = 10;
@@ -103,7 +103,7 @@ fn describe(&Lookup { home, store }: &Lookup<'_>, sessions: Vec<Session>) -> Res
         Ok(Listing {
             state: ls::state(home, &session),
             events: store.length(&session)?,
-            agent: agent_of(&session).map(str::to_owned),
+            agent: agent_at(home, &session.project).map(str::to_owned),
             sandbox: sandbox.map(|named| named.name.clone()),
             standing: Standing::of(store, &session)?,
             session,

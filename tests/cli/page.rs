@@ -181,6 +181,7 @@ fn an_agent_is_talked_to_and_its_requests_are_approved_and_accounted_for() {
         wait_until("it asks", || {
             visitor.each("questions", "request") == json!([format!("POST {url}/{path}")])
         });
+        assert_eq!(visitor.each("questions", "agent"), json!(["ada"]));
         let question = format!("questions/{}", visitor.get("questions")[0]["number"]);
         visitor.post(&question, json!({ "answer": answer })).json(200);
         visitor.post(&question, json!({ "answer": "always" })).refused(404, "no longer open");

@@ -1,12 +1,12 @@
 //! Where the web page listens, and whom it lets in.
 
 use std::net::TcpListener;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 
 use serde_json::json;
 
-use crate::household::Household;
-use crate::rig::{Rig, assert_holds, write};
+use crate::household::{Household, Service};
+use crate::rig::{Rig, assert_holds, wait_until, write};
 use crate::visitor::Visitor;
 
 #[test]
@@ -113,6 +113,19 @@ fn the_token_is_private_outlasts_a_restart_and_is_not_in_the_journal() {
     rig.steading(&["serve"]).exited(1).said(&["service/token does not hold a token"]);
     std::fs::remove_file(&file).unwrap();
     assert_ne!(Visitor::as_configured(&rig).token, token);
+}
+
+#[test]
+fn the_link_is_not_printed_to_the_system_s_journal() {
+    let rig = Rig::plain();
+    rig.config("[web]\nlisten = '127.0.0.1:0'");
+    let journal = std::fs::File::create(rig.outside("journal")).unwrap();
+    let stream = journal.metadata().map(|found| format!("{}:{}", found.dev(), found.ino())).unwrap();
+    let service =
+        Service(Some(rig.command(&["serve"]).env("JOURNAL_STREAM", stream).stdout(journal).spawn().unwrap()));
+    wait_until("it has a link", || rig.steading(&["serve", "--link"]).stdout.contains("token="));
+    service.stop();
+    assert_eq!(rig.sh("cat ../journal"), "");
 }
 
 #[test]

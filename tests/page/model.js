@@ -32,6 +32,12 @@ export async function startModel(scripts) {
     response.setHeader("content-type", "text/event-stream");
     response.end(`data: ${JSON.stringify({ choices: [choice], usage })}\n\ndata: [DONE]\n\n`);
   });
+  return { server, port: await listen(server) };
+}
+
+/** Returns the free port that it has taken.
+ * @param {import("node:http").Server} server */
+export async function listen(server) {
   await once(server.listen(0, "127.0.0.1"), "listening");
-  return { server, port: /** @type {import("node:net").AddressInfo} */ (server.address()).port };
+  return /** @type {import("node:net").AddressInfo} */ (server.address()).port;
 }

@@ -2,9 +2,11 @@
 
 import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
+import { createServer, request } from "node:http";
 import { join } from "node:path";
 import { after, afterEach, test } from "node:test";
 import { chromium } from "playwright-core";
+import { listen } from "./model.js";
 import { HOSTILE, startScene, TASKS } from "./scene.js";
 
 const SIZES = { laptop: { width: 1280, height: 800 }, phone: { width: 390, height: 780 } };
@@ -139,6 +141,8 @@ test("a chosen theme wins over the system's, and is kept", async () => {
 });
 
 test("an approval is given with the keyboard alone, and the request goes on", async () => {
+  await visit("agents/ada");
+  await button("Deny").waitFor();
   await visit("");
   await see(`POST ${scene.site}/v2/reports`);
   assert.match(await page.title(), /^\(1\) /);
@@ -233,6 +237,14 @@ test("whatever an agent wrote is shown as text", async () => {
     assert.equal(await page.locator('main :is(img, script, a[href^="javascript"])').count(), 0);
   }
   await scene.steading("run", TASKS.hostile);
+  // The proxy would refuse such an address, but a server's error can say anything.
+  const [request, completion] = [
+    { method: "GET", url: HOSTILE, host: HOSTILE, kind: "write", decision: "allowed", reason: HOSTILE },
+    { sent_bytes: 0, received_bytes: 0, milliseconds: 0, error: HOSTILE },
+  ].map((part) => JSON.stringify(part));
+  scene.log
+    .prepare("INSERT INTO requests SELECT NULL, max(number), 0, ?, ? FROM sessions")
+    .run(`${request}`, `${completion}`);
   await visit("");
   await isInert(TASKS.hostile);
   await open(TASKS.hostile);
@@ -244,7 +256,7 @@ test("whatever an agent wrote is shown as text", async () => {
   await see("<img src=x>é.html", "summary");
   await isInert(`${HOSTILE}\\u{202e}`);
   await follow("Network");
-  await isInert("bold");
+  await isInert(`GET ${HOSTILE}`);
   await follow("Receipt");
   await isInert("added <img src=x>é.html");
   await tell("Repeat this");
@@ -252,6 +264,23 @@ test("whatever an agent wrote is shown as text", async () => {
   const parse = () => page.evaluate(() => document.body.insertAdjacentHTML("beforeend", "<i></i>"));
   await assert.rejects(parse, /TrustedHTML/);
   complaints.splice(0, Infinity, ...complaints.filter((text) => !text.includes("TrustedHTML")));
+});
+
+test("it works behind a reverse proxy, under any path", async (test) => {
+  const proxy = createServer((asked, answer) => {
+    const { method, headers, url = "" } = asked;
+    if (!url.startsWith("/farm/")) return answer.writeHead(404).end();
+    const passed = request(origin + url.slice("/farm".length), { method, headers });
+    asked.pipe(passed).on("response", (reply) => reply.pipe(answer.writeHead(reply.statusCode ?? 502, reply.headers)));
+  });
+  test.after(() => proxy.close().closeAllConnections());
+  const port = await listen(proxy);
+  const other = await context.newPage();
+  await other.goto(`http://127.0.0.1:${port}/farm/${new URL(scene.link).search}#/agents/scout`);
+  await other.getByLabel("Message to scout").fill("/help");
+  await other.keyboard.press("Enter");
+  await other.getByText("Start a new session").waitFor();
+  await other.close();
 });
 
 test("the page says when the service has gone", async () => {

@@ -55,7 +55,7 @@ const scripts = (site) => ({
         ["write", { path: "<img src=x>é.html", content: `${HOSTILE}\u202e\n` }],
       ],
     },
-    shell(`cat ./*.html; seq 2000; echo the-very-end; curl -s '${site()}/<b>bold'`),
+    shell(`cat ./*.html; seq 2000; echo the-very-end`),
     { text: `[link](javascript:alert(1)) \`${HOSTILE}\`` },
   ],
   [TASKS.slow]: () => [

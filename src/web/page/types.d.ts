@@ -74,6 +74,7 @@ interface Question {
   number: number;
   session: string;
   project: string;
+  agent: string | null;
   request: string;
   meaning: string;
   offer: { effect: string; subject: string }[];

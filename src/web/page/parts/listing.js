@@ -37,7 +37,7 @@ export function sessionRow(session) {
   );
   return row({
     href: place("sessions", id),
-    picture: loop?.race ? "flag" : loop ? "loop" : agent ? "agent" : "task",
+    picture: loop?.race ? "flag" : loop ? "loop" : agent ? (session.within ? "agent" : "box") : "task",
     title: titleOf(session),
     facts: [html("code", "", id), ` · ${facts} · `, ago(session.started)],
     pills: pillsOf(session),

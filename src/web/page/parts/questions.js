@@ -1,9 +1,9 @@
 // Requests that wait for the person's word.
 
-import { post } from "../api.js";
+import { get, post } from "../api.js";
 import { fill, html } from "../dom.js";
 import { lastName, place } from "../format.js";
-import { refresh } from "../watch.js";
+import { refresh, watch } from "../watch.js";
 import { icon } from "./icons.js";
 import { button, failure } from "./pieces.js";
 
@@ -15,8 +15,20 @@ const ANSWERS = [
   ["no", "Deny", "danger"],
 ];
 
+/** The open questions for which `isWanted` holds. They are drawn apart from the rest of a view, so that a card
+ * stays as it is while somebody decides.
+ * @param {AbortSignal} signal
+ * @param {(question: Question) => boolean} isWanted */
+export function questionCards(signal, isWanted) {
+  const target = html("div", "stack close questions");
+  /** @returns {Promise<Question[]>} */
+  const load = async () => (await get("questions", signal)).filter(isWanted);
+  watch({ signal, target }, load, (open) => fill(target, open.map(questionCard)));
+  return target;
+}
+
 /** @param {Question} question */
-export function questionCard({ number, session, project, request, meaning, offer }) {
+function questionCard({ number, session, project, agent, request, meaning, offer }) {
   const outcome = html("div");
   const buttons = ANSWERS.map(([answer, name, kind]) => {
     /** @param {MouseEvent} event */
@@ -27,7 +39,7 @@ export function questionCard({ number, session, project, request, meaning, offer
     };
     return button({ class: kind, "data-key": `${number} ${answer}`, click }, name);
   });
-  const asker = html("a", { href: place("sessions", session) }, `Session ${session}`);
+  const asker = html("a", { href: place("sessions", session) }, agent ?? `Session ${session}`);
   return html(
     "article",
     { class: "card question", "aria-label": `Approval for ${request}` },
@@ -35,7 +47,7 @@ export function questionCard({ number, session, project, request, meaning, offer
     html(
       "div",
       "",
-      html("p", "facts", asker, ` in ${lastName(project)} wants to send`),
+      html("p", "facts", asker, !agent && ` in ${lastName(project)}`, " wants to send"),
       html("p", "request", request),
       html("p", "facts", `A yes allows ${meaning}: `, html("code", "", offer.map(({ subject }) => subject).join(", "))),
       html("div", "actions", buttons),

@@ -98,6 +98,9 @@ export class Timeline {
     const shown = text.slice(0, text.length - ending.length);
     status.replaceChildren(failed || code !== "0" ? pill("failed", failed ? "failed" : `exit ${code}`) : icon("check"));
     card.open ||= failed;
+    // A subagent's last words are usually its whole report.
+    const lastWords = steps?.element.querySelector(":scope > li:last-child:has(> .entry > .prose:only-child)");
+    if (lastWords?.lastChild?.textContent === prose(shown).textContent) lastWords.remove();
     add(card, [
       steps ? html("div", "report", html("span", "label", "Report"), prose(shown)) : output(shown),
       image && output(`[an image: ${image.media_type}]`),

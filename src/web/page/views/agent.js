@@ -4,6 +4,7 @@ import { follow, get, post, Refusal } from "../api.js";
 import { add, fill, html } from "../dom.js";
 import { dollars, joined, place } from "../format.js";
 import { agentState, ago, button, failure, heading, keepingEnd, notice, pill, prose } from "../parts/pieces.js";
+import { questionCards } from "../parts/questions.js";
 import { pause, watch } from "../watch.js";
 
 const RECONNECT_PAUSE = 2000;
@@ -35,9 +36,13 @@ export function showAgent(root, signal, name) {
   const scroller = html("div", { class: "scroller", tabindex: 0, role: "log", "aria-label": "Conversation" }, messages);
   const field = html("textarea", { rows: 1, placeholder: `Message ${name}`, "aria-label": `Message to ${name}` });
 
+  /** @type {PromiseWithResolvers<void>} The history would replace a message that was shown before it came. */
+  const loading = Promise.withResolvers();
+
   /** Returns whether it was taken.
    * @param {string} text */
   async function send(text) {
+    await loading.promise;
     const shown = messages.appendChild(bubble("owner", "you", new Date().toISOString(), html("p", "", text)));
     scroller.scrollTop = scroller.scrollHeight;
     fill(trouble);
@@ -52,6 +57,8 @@ export function showAgent(root, signal, name) {
 
   /** @param {Post} post */
   function showPost({ text, files, buttons, failed }) {
+    // An approval has a card, which goes once it is answered.
+    if (buttons.some(([, command]) => command.startsWith("/permit "))) return;
     const choices = buttons.map(([label, command]) => button({ click: () => send(command) }, label));
     const sent = files.map((file) => html("p", "facts", "File: ", html("code", "", file)));
     const content = [prose(text), sent, choices.length > 0 && html("div", "actions", choices)];
@@ -79,6 +86,7 @@ export function showAgent(root, signal, name) {
       ),
     );
     fill(trouble);
+    loading.resolve();
     const [began, known] = [Date.now(), messages.childElementCount];
     /** @type {AsyncIterable<Sight>} */
     const sights = follow(`${path}/posts`, signal);
@@ -109,7 +117,19 @@ export function showAgent(root, signal, name) {
 
   const composer = html("form", { class: "card composer", submit }, field, html("button", "primary", "Send"));
   root.classList.add("fitted", "narrow");
-  fill(root, head, html("div", "panel", scroller, doing, trouble, composer));
+  fill(
+    root,
+    head,
+    html(
+      "div",
+      "panel",
+      scroller,
+      questionCards(signal, ({ agent }) => agent === name),
+      doing,
+      trouble,
+      composer,
+    ),
+  );
   // On a phone, that would bring up the keyboard.
   if (matchMedia("(pointer: fine)").matches) field.focus();
 
@@ -134,6 +154,7 @@ export function showAgent(root, signal, name) {
   (async () => {
     for (; !signal.aborted; await pause(RECONNECT_PAUSE)) {
       await listen().catch((error) => error instanceof Refusal && fill(trouble, failure(error)));
+      loading.resolve();
       showDoing(null);
     }
   })();

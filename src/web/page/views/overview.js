@@ -6,7 +6,7 @@ import { dollars } from "../format.js";
 import { chart, sum } from "../parts/chart.js";
 import { agentRow, rows, sandboxRow, sessionRow } from "../parts/listing.js";
 import { figures, heading, prose, section } from "../parts/pieces.js";
-import { questionCard } from "../parts/questions.js";
+import { questionCards } from "../parts/questions.js";
 import { watch } from "../watch.js";
 
 const COUNTED = 100;
@@ -16,20 +16,14 @@ const DAYS = 14;
 /** @param {Element} root
  * @param {AbortSignal} signal */
 export function showOverview(root, signal) {
-  const [tiles, questions, work, places] = [html("div"), html("div"), html("div", "stack"), html("div", "stack")];
+  const [tiles, work, places] = [html("div"), html("div", "stack"), html("div", "stack")];
+  const questions = section(
+    "Waiting for your approval",
+    questionCards(signal, () => true),
+  );
   const today = new Date().toLocaleDateString(undefined, { weekday: "long", month: "long", day: "numeric" });
   fill(root, heading("Overview", html("p", "facts", today)), tiles, questions, html("div", "columns", work, places));
 
-  // Apart from the rest, so that a card stays as it is while somebody decides.
-  watch(
-    { signal, target: questions },
-    () => get("questions", signal),
-    (/** @type {Question[]} */ open) =>
-      fill(
-        questions,
-        open.length > 0 && section("Waiting for your approval", html("div", "stack close", open.map(questionCard))),
-      ),
-  );
   /** @param {string} only
    * @param {number} limit */
   const sessions = (only, limit) => get(`sessions?only=${only}&limit=${limit}`, signal);

@@ -2,7 +2,7 @@
 
 import { get } from "../api.js";
 import { fill, html } from "../dom.js";
-import { compact, counted, dollars } from "../format.js";
+import { compact, dollars } from "../format.js";
 import { figures } from "../parts/pieces.js";
 import { watch } from "../watch.js";
 
@@ -31,15 +31,22 @@ export function showReceipt(panel, signal, { id }) {
         ["Cost", cost === null && asked ? "unknown" : dollars(cost ?? 0)],
         ["Tokens", compact(tokens)],
         ["Model requests", compact(asked)],
-        ["Denied", counted(denied, "request")],
+        ["Denied requests", compact(denied)],
       ]);
       const ledger = figures("card ledger", [
         ["Files", [html("p", "", receipt.changes), files.length > 0 && lines(files.map((file) => [file, 1]))]],
         ["Hosts", lines(Object.entries(receipt.hosts))],
         ["Secrets used", lines(Object.entries(receipt.secrets))],
         ["Outside writes", lines(Object.entries(receipt.writes))],
-        ["Denials", lines(Object.entries(receipt.denials))],
-        ["To allow them", lines(Object.keys(receipt.remedies).map((remedy) => [remedy, 1]))],
+        [
+          "Denials",
+          [
+            lines(Object.entries(receipt.denials)),
+            Object.keys(receipt.remedies)
+              .slice(0, MOST_LINES)
+              .map((remedy) => html("code", "remedy", remedy)),
+          ],
+        ],
       ]);
       fill(panel, html("div", "stack close", tiles, ledger));
     },

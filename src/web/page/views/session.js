@@ -5,7 +5,7 @@ import { fill, html } from "../dom.js";
 import { counted, dollars, duration, joined, lastName, place } from "../format.js";
 import { pillsOf, titleOf } from "../parts/listing.js";
 import { ago } from "../parts/pieces.js";
-import { questionCard } from "../parts/questions.js";
+import { questionCards } from "../parts/questions.js";
 import { watch } from "../watch.js";
 import { showChanges } from "./changes.js";
 import { showNetwork } from "./network.js";
@@ -23,7 +23,7 @@ const showLodgers = (panel, signal, { id }) => void listSessions(panel, signal, 
 
 /** @param {Session} session
  * @returns {[path: string, name: string, show: Tab][]} */
-function tabsOf({ id, within, agent }) {
+function tabsOf({ id, within, agent, work }) {
   /** @type {ReturnType<typeof tabsOf>} */
   const all = [
     ["", "Steps", showSteps],
@@ -32,7 +32,9 @@ function tabsOf({ id, within, agent }) {
     ["receipt", "Receipt", showReceipt],
     ["sessions", "Sessions", showLodgers],
   ];
-  return all.filter(([path]) => (path === "sessions" ? within === id : path !== "changes" || !agent));
+  return all.filter(([path]) =>
+    path === "sessions" ? within === id : path !== "changes" || !agent || work === "unapplied",
+  );
 }
 
 /** @param {Session} session */
@@ -69,10 +71,10 @@ function summary(session) {
  * @param {string} name
  * @param {string} tab */
 export function showSession(root, signal, name, tab) {
-  const [head, questions, panel] = [html("div"), html("div", "stack close"), html("div", "panel")];
+  const [head, panel] = [html("div"), html("div", "panel")];
   const tabs = html("nav", { class: "tabs", "aria-label": "Session" });
   root.classList.toggle("fitted", tab === "");
-  fill(root, html("div", "masthead", head, questions, tabs), panel);
+  fill(root, html("div", "masthead", head, tabs), panel);
 
   /** @type {ReturnType<Tab>} */
   let update;
@@ -90,11 +92,12 @@ export function showSession(root, signal, name, tab) {
           ),
         );
         update = all.find(([path]) => path === tab)?.[2](panel, signal, session);
-        watch(
-          { signal },
-          () => get("questions", signal),
-          (/** @type {Question[]} */ open) =>
-            fill(questions, open.filter((one) => [session.id, session.within].includes(one.session)).map(questionCard)),
+        tabs.before(
+          questionCards(
+            signal,
+            (open) =>
+              [session.id, session.within].includes(open.session) || (!!open.agent && open.agent === session.agent),
+          ),
         );
       }
       return update?.(session);

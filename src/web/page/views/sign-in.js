@@ -7,7 +7,13 @@ import { tryToken } from "../token.js";
 /** @param {Element} root
  * @param {() => Promise<boolean>} signIn */
 export function showSignIn(root, signIn) {
-  const field = html("input", { id: "token", type: "password", required: true, autocomplete: "current-password" });
+  const field = html("input", {
+    id: "token",
+    required: true,
+    autocomplete: "off",
+    autocapitalize: "off",
+    spellcheck: "false",
+  });
   const outcome = html("div");
   /** @param {SubmitEvent} event */
   const submit = async (event) => {

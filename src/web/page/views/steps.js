@@ -84,7 +84,7 @@ export function showSteps(panel, signal, { id }) {
 
   async function showEarlier() {
     const fromEnd = scroller.scrollHeight - scroller.scrollTop;
-    await draw(Math.max(1, first - PAGE), position);
+    await draw(Math.max(1, first - PAGE), isLive ? length : position);
     scroller.scrollTop = scroller.scrollHeight - fromEnd;
   }
 
@@ -93,7 +93,7 @@ export function showSteps(panel, signal, { id }) {
     attempt(async () => {
       const fromStart = scroller.scrollTop;
       await log.complete(sequence);
-      await draw(first, position, true);
+      await draw(first, isLive ? length : position, true);
       scroller.scrollTop = fromStart;
     });
 
