@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use store::{Spending, Store};
 
-use crate::commands::median_of;
+use crate::commands::medians_by_turns;
 use crate::memory;
 use crate::residents::Service;
 use crate::scene::{STEADING, Scene, time};
@@ -37,52 +37,65 @@ const PATHS: [&str; 15] = [
     "/metrics",
 ];
 
-struct Figures {
-    /// Of each path.
-    times: Vec<f64>,
-    idle: f64,
-    used: f64,
+struct Page {
+    service: Service,
+    address: String,
+    token: String,
+    /// Of the long session.
+    id: String,
 }
 
 pub fn measure(scene: &Scene) -> Result<()> {
-    let (small, large) = (measure_with(scene, SIZES[0])?, measure_with(scene, SIZES[1])?);
+    let (small, large) = (Page::open(scene, SIZES[0])?, Page::open(scene, SIZES[1])?);
+    let idle = memory::of_tree(large.service.0.id());
     table::heading("The web page");
-    let opening = |figures: &Figures| figures.times[1] + figures.times[2];
-    table::compare(
-        "Opening a session of 10,000 events, ms",
-        opening(&large),
-        "one of 100",
-        opening(&small),
-        1.5,
-    );
-    for (place, path) in PATHS.iter().enumerate() {
-        table::alone(&format!("`{path}` with 100 of each, ms"), small.times[place]);
-        table::alone("The same with 10,000, ms", large.times[place]);
+    let opening = |page: &Page| Ok(page.fetch(PATHS[1])? + page.fetch(PATHS[2])?);
+    let (long, short) = medians_by_turns(RUNS, || opening(&large), || opening(&small))?;
+    table::compare("Opening a session of 10,000 events, ms", long, "one of 100", short, 1.5);
+    for path in PATHS {
+        let (few, many) = medians_by_turns(RUNS, || small.fetch(path), || large.fetch(path))?;
+        table::alone(&format!("`{path}` with 100 of each, ms"), few);
+        table::alone("The same with 10,000, ms", many);
     }
-    table::alone("`serve` before any request, MiB", large.idle);
-    table::alone("After all of those, MiB", large.used);
+    table::alone("`serve` before any request, MiB", idle);
+    table::alone("After all of those, MiB", memory::of_tree(large.service.0.id()));
     Ok(())
 }
 
-fn measure_with(scene: &Scene, size: usize) -> Result<Figures> {
-    let home = format!("web-{size}");
-    scene.write(&format!("{home}/config.toml"), "[web]\nlisten = '127.0.0.1:0'")?;
-    let steading = |arguments: &[&str]| {
-        let mut command = scene.command(STEADING, &scene.small);
-        command.args(arguments).env("STEADING_HOME", scene.path(&home));
-        command
-    };
-    time(&mut steading(&["exec", "--", "sh", "-c", &format!("seq {size} > numbers")]))?;
-    let id = fill(&Store::open(&scene.path(&home).join("log.db"))?, size)?;
+impl Page {
+    fn open(scene: &Scene, size: usize) -> Result<Self> {
+        let home = format!("web-{size}");
+        scene.write(&format!("{home}/config.toml"), "[web]\nlisten = '127.0.0.1:0'")?;
+        let steading = |arguments: &[&str]| {
+            let mut command = scene.command(STEADING, &scene.small);
+            command.args(arguments).env("STEADING_HOME", scene.path(&home));
+            command
+        };
+        time(&mut steading(&["exec", "--", "sh", "-c", &format!("seq {size} > numbers")]))?;
+        let id = fill(&Store::open(&scene.path(&home).join("log.db"))?, size)?;
 
-    let (mut service, mut link) =
-        (Service(steading(&["serve"]).stdout(Stdio::piped()).spawn()?), String::new());
-    BufReader::new(service.0.stdout.take().context("it has no output")?).read_line(&mut link)?;
-    let (address, token) =
-        link.trim().trim_start_matches("http://").split_once("/?token=").context("serve printed no link")?;
-    let idle = memory::of_tree(service.0.id());
-    let times = PATHS.iter().map(|path| median_of(RUNS, || fetch(address, token, &path.replace("ID", &id))));
-    Ok(Figures { times: times.collect::<Result<_>>()?, idle, used: memory::of_tree(service.0.id()) })
+        let (mut service, mut link) =
+            (Service(steading(&["serve"]).stdout(Stdio::piped()).spawn()?), String::new());
+        BufReader::new(service.0.stdout.take().context("it has no output")?).read_line(&mut link)?;
+        let (address, token) = link
+            .trim()
+            .trim_start_matches("http://")
+            .split_once("/?token=")
+            .context("serve printed no link")?;
+        Ok(Self { service, address: address.into(), token: token.into(), id })
+    }
+
+    fn fetch(&self, path: &str) -> Result<f64> {
+        let (Self { address, token, .. }, path) = (self, path.replace("ID", &self.id));
+        let (began, mut connection, mut answer) =
+            (Instant::now(), TcpStream::connect(address)?, String::new());
+        let request =
+            format!("GET {path} HTTP/1.0\r\nHost: localhost\r\nAuthorization: Bearer {token}\r\n\r\n");
+        connection.write_all(request.as_bytes())?;
+        connection.read_to_string(&mut answer)?;
+        ensure!(answer.starts_with("HTTP/1.0 200"), "{path} gave {answer}");
+        Ok(milliseconds(began.elapsed()))
+    }
 }
 
 /// Returns the id of the one session that was there, which is now the long one.
@@ -110,13 +123,4 @@ fn fill(store: &Store, size: usize) -> Result<String> {
         store.spend(&format!("agent a{} {day}", number % AGENTS), Spending { tokens: 1000, cost: 0.01 })?;
     }
     Ok(long.id)
-}
-
-fn fetch(address: &str, token: &str, path: &str) -> Result<f64> {
-    let (began, mut connection, mut answer) = (Instant::now(), TcpStream::connect(address)?, String::new());
-    let request = format!("GET {path} HTTP/1.0\r\nHost: localhost\r\nAuthorization: Bearer {token}\r\n\r\n");
-    connection.write_all(request.as_bytes())?;
-    connection.read_to_string(&mut answer)?;
-    ensure!(answer.starts_with("HTTP/1.0 200"), "{path} gave {answer}");
-    Ok(milliseconds(began.elapsed()))
 }

@@ -44,9 +44,9 @@ async function open(task) {
 }
 
 /** @param {string} text */
-async function tell(text) {
-  await visit("agents/ada");
-  await page.getByLabel("Message to ada").fill(text);
+async function tell(text, agent = "ada") {
+  await visit(`agents/${agent}`);
+  await page.getByLabel(`Message to ${agent}`).fill(text);
   await page.keyboard.press("Enter");
 }
 
@@ -86,6 +86,15 @@ test("an agent answers in the box, once, and the conversation is kept", async ()
   await page.reload();
   await see("What is on today?");
   assert.equal(await page.getByText("The dentist is at").count(), 1);
+
+  // This answer finds nobody there, so it is both in the history and first among the posts.
+  await visit("races");
+  const messages = `${origin}/api/agents/scout/messages${new URL(scene.link).search}`;
+  await fetch(messages, { method: "POST", body: JSON.stringify({ text: "Good morning" }) });
+  while (!(await (await fetch(messages)).text()).includes("Noted.")) await page.waitForTimeout(50);
+  await tell("/status", "scout");
+  await see("class private");
+  assert.equal(await page.getByText("Noted.").count(), 1);
 });
 
 test("every view fits a laptop and a phone, in both themes", async () => {

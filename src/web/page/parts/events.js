@@ -23,7 +23,11 @@ const ENDINGS = {
 };
 
 /** @param {string} text */
-export const output = (text) => text.trim() && html("pre", "output", uncoloured(text));
+export function output(text) {
+  // Safari does not let the keyboard scroll it otherwise.
+  const tabindex = text.length > 1000 || text.split("\n").length > 12 ? 0 : undefined;
+  return text.trim() && html("pre", { class: "output", tabindex }, uncoloured(text));
+}
 
 /** @param {"plain" | "good" | "warning" | "bad"} tone
  * @param {Child[]} words */
@@ -37,8 +41,7 @@ const remark = (tone, ...words) =>
 
 /** @param {string} title
  * @param {string} text */
-const folded = (title, text) =>
-  html("details", "aside", html("summary", "", title), html("pre", "output", text.trim()));
+const folded = (title, text) => html("details", "aside", html("summary", "", title), output(text));
 
 /** @param {string} who
  * @param {string} text */
@@ -80,7 +83,7 @@ export function renderEvent(event) {
     case "nudge":
       return folded("Nudge", event.text);
     case "machine_log":
-      return folded(event.source, uncoloured(event.text));
+      return folded(event.source, event.text);
     case "command":
       return html("pre", "output", `$ ${event.arguments.join(" ")}`);
     case "printed":
@@ -88,7 +91,7 @@ export function renderEvent(event) {
     case "notice":
       return remark(event.warning ? "warning" : "plain", event.text);
     case "retry":
-      return remark("warning", `Trying again in ${duration(event.wait_seconds)}: ${event.reason}`);
+      return remark("warning", `Trying again in ${event.wait_seconds.toFixed(1)} s: ${event.reason}`);
     case "permission":
       return remark("warning", "Asked to send ", html("code", "", event.request));
     case "forked":

@@ -5,6 +5,8 @@ import { fill, html } from "../dom.js";
 import { age, moment } from "../format.js";
 
 const FENCE = /^```[^\n`]*\n([\s\S]*?)^```[ \t]*$\n?/m;
+/** In a longer text, looking for the end of each fence could hang the page. */
+const FORMATTED_CHARACTERS = 30_000;
 const SPAN = /(`[^`\n]+`|\*\*[^*\n]+\*\*)/;
 
 /** @param {import("../dom.js").Attributes} attributes
@@ -57,6 +59,7 @@ export const failure = (error) =>
 /** Text with its code and bold words set off. Nothing in it becomes a link or a picture.
  * @param {string} text */
 export function prose(text) {
+  if (text.length > FORMATTED_CHARACTERS) return html("div", "prose", text);
   /** @param {string} piece
    * @param {number} index */
   const span = (piece, index) => {

@@ -55,14 +55,16 @@ export function showAgent(root, signal, name) {
     }
   }
 
-  /** @param {Post} post */
-  function showPost({ text, files, buttons, failed }) {
+  /** @param {Post} post
+   * @param {Element} [twin] Where the history has it, without its buttons and files. */
+  function showPost({ text, files, buttons, failed }, twin) {
     // An approval has a card, which goes once it is answered.
     if (buttons.some(([, command]) => command.startsWith("/permit "))) return;
     const choices = buttons.map(([label, command]) => button({ click: () => send(command) }, label));
     const sent = files.map((file) => html("p", "facts", "File: ", html("code", "", file)));
     const content = [prose(text), sent, choices.length > 0 && html("div", "actions", choices)];
-    if (text || files.length)
+    if (twin) fill(twin, content);
+    else if (text || files.length)
       add(messages, bubble(failed ? "failure" : "agent", name, new Date().toISOString(), content));
   }
 
@@ -87,18 +89,15 @@ export function showAgent(root, signal, name) {
     );
     fill(trouble);
     loading.resolve();
-    const [began, known] = [Date.now(), messages.childElementCount];
+    const began = Date.now();
     /** @type {AsyncIterable<Sight>} */
     const sights = follow(`${path}/posts`, signal);
     for await (const sight of sights) {
       keepingEnd(scroller, () => {
         if (sight.type === "doing") return showDoing(sight.text);
-        const isBacklog = Date.now() - began < BACKLOG_PERIOD && messages.childElementCount === known;
-        if (isBacklog)
-          earlier
-            .findLast(({ from, text, shown }) => from === "agent" && text === sight.text && shown.isConnected)
-            ?.shown.remove();
-        showPost(sight);
+        const isBacklog = Date.now() - began < BACKLOG_PERIOD && messages.childElementCount === earlier.length;
+        const twin = earlier.findLast(({ from, text }) => isBacklog && from === "agent" && text === sight.text);
+        showPost(sight, twin?.shown.firstElementChild ?? undefined);
       });
     }
   }
