@@ -53,6 +53,8 @@ pub enum Command {
     Watch(Watch),
     /// Make a resident agent
     Init(Init),
+    /// Move in from a strangeClaw, CireilClaw or Agent Foundry folder
+    Import(crate::import::Flags),
     /// Serve the web page, and keep the resident agents answering and acting on schedule
     Serve(Serve),
     /// Search what a resident agent has heard and said

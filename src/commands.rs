@@ -36,6 +36,7 @@ pub async fn run(Cli { command, json }: Cli) -> Result<u8> {
         Command::Loop(flags) => return Box::pin(crate::loops::run(&Home::open()?, *flags, json)).await,
         Command::Watch(flags) => return Box::pin(crate::watcher::run(&Home::open()?, flags, json)).await,
         Command::Init(flags) => crate::resident::init(&Home::open()?, flags, json).await?,
+        Command::Import(flags) => return crate::import::run(&Home::open()?, flags, json).await,
         Command::Serve(flags) => return Box::pin(crate::resident::serve(flags, json)).await,
         Command::Search(flags) => crate::resident::search(&Home::open()?, &flags, json)?,
         Command::Ssh(flags) => return exec::ssh(&Home::open()?, flags, json).await,

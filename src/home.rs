@@ -39,7 +39,9 @@ impl Home {
         create_private(&data.join("sessions"))
             .with_context(|| format!("could not create {}", data.display()))
             .hint("set STEADING_HOME to a folder that you can write to")?;
-        Ok(Self { account, settings: real(&settings), data: real(&data) })
+        let home = Self { account, settings: real(&settings), data: real(&data) };
+        crate::vault::Vault::of(&home).offer_as_source(home.settings.clone());
+        Ok(home)
     }
 
     pub fn config_file(&self) -> PathBuf {
@@ -99,7 +101,7 @@ impl Home {
     }
 }
 
-fn create_private(folder: &Path) -> std::io::Result<()> {
+pub fn create_private(folder: &Path) -> std::io::Result<()> {
     std::fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)
 }
 

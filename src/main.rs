@@ -13,6 +13,7 @@ mod ending;
 mod engagement;
 mod home;
 mod hooks;
+mod import;
 mod loops;
 mod mount;
 mod named;

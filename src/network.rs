@@ -23,7 +23,7 @@ use crate::vault::{Secrets, Vault};
 
 /// The name under which the search engine's key is granted.
 pub const SEARCH_SECRET: &str = "web-search";
-const NEEDED_VARIABLES: &[&str] = &["HOME", "LANG", "PATH", "SHELL", "TERM", "USER"];
+pub const NEEDED_VARIABLES: &[&str] = &["HOME", "LANG", "PATH", "SHELL", "TERM", "USER"];
 pub const DEFAULT_AGENT: &str = "default";
 
 /// A gate before it has a session: everything is read and checked.

@@ -24,8 +24,9 @@ use store::{Mailbox, Sight, Store, Window};
 
 pub use self::channel::terminal::Sight as TerminalSight;
 pub use self::client::chat;
-pub use self::init::init;
+pub use self::init::{FOLDERS, SETTINGS_HEAD, init};
 pub use self::service::serve;
+pub use self::settings::{FILE as SETTINGS_FILE, check_text};
 pub use self::tenants::{Health, Tenants, conversation};
 pub use self::worker::Talk;
 use crate::cli::Search;

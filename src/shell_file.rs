@@ -6,6 +6,8 @@ use std::str::Chars;
 
 const VALUE_BYTES: usize = 64 << 10;
 const NESTING: usize = 16;
+/// The one flaw for which a shell, too, would refuse the file.
+pub const UNCLOSED: &str = "a quote or a brace is not closed";
 
 /// By name, in capitals. A value that takes a shell to work out is an error, which says why.
 pub type Assignments = BTreeMap<String, Result<String, String>>;
@@ -60,7 +62,7 @@ impl Reader<'_> {
 
     fn close(&mut self, mark: char) {
         if self.next_if(|c| c == mark).is_none() {
-            self.flaw = Some("a quote or a brace is not closed");
+            self.flaw = Some(UNCLOSED);
         }
     }
 

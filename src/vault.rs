@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 use std::io::Write;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
+use broker::Source;
 use broker::policy::SecretSettings;
 use diagnostic::problem;
+use secrecy::SecretString;
 use serde::{Deserialize, Serialize};
 
 use crate::home::Home;
@@ -29,6 +31,24 @@ pub struct Vault {
 impl Vault {
     pub fn of(home: &Home) -> Self {
         Self { file: home.data.join("secrets.json") }
+    }
+
+    /// Lets `{ secret = "NAME" }` be a source in this process. Relative paths start at `base`.
+    pub fn offer_as_source(self, base: PathBuf) {
+        Source::use_store(move |name| self.value_of(name, &base));
+    }
+
+    fn value_of(&self, name: &str, base: &Path) -> Result<SecretString> {
+        let Stored { value, settings } = self.read()?.remove(name).unwrap_or_default();
+        // One stored secret cannot stand for another, so there is no circle.
+        let source = settings.sources().iter().find(|source| !matches!(source, Source::Secret(_)));
+        match (value, source) {
+            (Some(value), _) => Ok(value.into()),
+            (None, Some(source)) => source.read(base),
+            (None, None) => {
+                Err(anyhow!("no secret named `{name}` is stored; `steading secret set {name}` stores it"))
+            }
+        }
     }
 
     pub fn read(&self) -> Result<Secrets> {

@@ -40,8 +40,10 @@ pub async fn run(home: &Home, command: Secret, json: bool) -> Result<()> {
 
 async fn set(home: &Home, vault: &Vault, flags: SetSecret) -> Result<()> {
     let name = &flags.name;
-    let is_name = !name.is_empty() && name.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b));
-    ensure!(is_name, "a secret's name has only letters, digits, - and _; its value is read from the input");
+    ensure!(
+        Source::is_secret_name(name),
+        "a secret's name has only letters, digits, - and _; its value is read from the input"
+    );
     let file = flags.from_file.as_ref().map(std::path::absolute).transpose()?;
     let command =
         flags.from_command.map(|line| Source::Command(["sh", "-c", &line].map(str::to_owned).into()));
@@ -88,7 +90,8 @@ async fn set(home: &Home, vault: &Vault, flags: SetSecret) -> Result<()> {
     );
     if merged.rules().is_empty() {
         page.warning(&format!(
-            "it can go nowhere yet: add --allow RULE, or `allow` under [secrets.{name}] in config.toml"
+            "from a sandbox it can go nowhere yet: add --allow RULE, or `allow` under [secrets.{name}] in \
+             config.toml. As a model's key or a bot's token, {{ secret = \"{name}\" }}, it needs no rule"
         ));
     }
     if config.secrets.get(name).is_some_and(|secret| secret.value.is_some()) {

@@ -14,6 +14,8 @@ use crate::home::Home;
 use crate::screen::{BOLD, DIM, PLAIN, Page};
 use crate::terminal::{self, Keyboard};
 
+pub const FOLDERS: [&str; 5] = ["blocks", "memories", "skills", "tasks", "workspace"];
+pub const SETTINGS_HEAD: &str = "# An edit takes effect at once. docs/residents.md describes every key.";
 const USUAL: &str = "assistant";
 const FILES: [(&str, &str); 3] = [
     ("blocks/identity.md", "How I speak and work. I keep this up to date myself.\n"),
@@ -70,13 +72,12 @@ pub async fn init(home: &Home, mut flags: Init, json: bool) -> Result<()> {
         Preset::Community => include_str!("presets/community.md"),
     };
     // Last, since a running service takes the folder for an agent once it is there.
-    let head = "# An edit takes effect at once. docs/residents.md describes every key.";
     files.extend([
         ("core.md".into(), core.replacen("NAME", &name, 1)),
-        (settings::FILE.into(), format!("{head}\n{text}")),
+        (settings::FILE.into(), format!("{SETTINGS_HEAD}\n{text}")),
     ]);
     let folder = home.settings.join("agents").join(&name);
-    for part in ["blocks", "memories", "skills", "tasks", "workspace"] {
+    for part in FOLDERS {
         std::fs::DirBuilder::new()
             .recursive(true)
             .mode(0o700)

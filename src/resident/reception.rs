@@ -80,7 +80,12 @@ impl Reception {
 
     /// From somebody who is heard, and not seen before.
     pub fn is_new(&self, Arrival { chat, key, user: (user, _), letter, .. }: &Arrival) -> Result<bool> {
-        let is_heard = chat == mail::TERMINAL || self.people(mail::service_of(chat)).contains(user);
+        let is_heard = chat == mail::TERMINAL
+            || self
+                .settings
+                .borrow()
+                .service(mail::service_of(chat))
+                .is_some_and(|service| service.hears(*user, chat));
         if !is_heard && letter.kind != Kind::Note && self.may_remark(&user.to_string()) {
             self.agent.log(&format!("user {user} in {chat} is not in `allow`, and is not heard"));
         }

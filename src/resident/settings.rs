@@ -55,6 +55,9 @@ pub struct Service {
     #[serde(default)]
     allow: Vec<UserId>,
     owner: Option<UserId>,
+    /// Those of `allow` who are heard only in groups.
+    #[serde(default)]
+    groups_only: Vec<UserId>,
 }
 
 /// Discord shows its ids as text.
@@ -74,6 +77,11 @@ impl TryFrom<Value> for UserId {
 impl Service {
     pub fn people(&self) -> impl Iterator<Item = u64> {
         self.allow.iter().map(|id| id.0)
+    }
+
+    pub fn hears(&self, user: u64, chat: &str) -> bool {
+        self.allow.contains(&UserId(user))
+            && (mail::is_group(chat) || !self.groups_only.contains(&UserId(user)))
     }
 
     pub fn owner(&self) -> Option<u64> {
@@ -108,8 +116,8 @@ impl Settings {
         routines::zone(self.timezone.as_deref(), &TimeZone::system()).unwrap_or(TimeZone::UTC)
     }
 
-    fn check(&self, agent: Agent, config: &Config) -> Result<()> {
-        let (home, folder) = (agent.home, agent.folder());
+    /// As far as that needs no other file.
+    fn check_alone(&self) -> Result<()> {
         for (name, service) in
             ["telegram", "discord"].into_iter().filter_map(|name| Some((name, self.service(name)?)))
         {
@@ -122,10 +130,16 @@ impl Settings {
                 .with_context(|| format!("{name}.api_url is not a URL"))?;
         }
         routines::check(self)?;
-        config.model(None, &home.settings)?;
         for (name, class) in &self.visibility {
             class.check(name).with_context(|| format!("[visibility.{name}] cannot be used"))?;
         }
+        Ok(())
+    }
+
+    fn check(&self, agent: Agent, config: &Config) -> Result<()> {
+        let (home, folder) = (agent.home, agent.folder());
+        self.check_alone()?;
+        config.model(None, &home.settings)?;
         let classes = self.visibility.values();
         let plugins = self.plugins.iter().flatten().chain(classes.clone().flat_map(|class| &class.plugins));
         plugins.into_iter().try_for_each(|name| crate::plugins::settings_of(config, name).map(drop))?;
@@ -154,6 +168,11 @@ impl Settings {
         );
         Ok(())
     }
+}
+
+/// For an `agent.toml` that is still to be written.
+pub fn check_text(text: &str) -> Result<()> {
+    config::parse::<Settings>(text, FILE.as_ref())?.check_alone()
 }
 
 /// With the agent's own settings in it.

@@ -156,7 +156,7 @@ impl Class {
         // A conflict's copy is as secret as its file.
         let name = path.to_string().to_lowercase();
         let name = RelativePath::new(name.split(super::worker::CONFLICT).next()?).ok()?;
-        let is_own = self.is_private() || self.own.decide(&name) == Some(true);
+        let is_own = self.own.decide(&name).unwrap_or(self.is_private());
         let is_claimed =
             part == "history" || self.claims.iter().any(|claim| claim.decide(&name) == Some(true));
         let is_writable = match part {

@@ -61,7 +61,7 @@ impl Default for Settings {
 
 impl Settings {
     /// `named` take the place of the config's repositories.
-    pub(super) fn checked(mut self, named: &[String]) -> Result<Self> {
+    pub fn checked(mut self, named: &[String]) -> Result<Self> {
         let given = if named.is_empty() { &self.repositories } else { named };
         let mut repositories = given.iter().map(|name| repository(name)).collect::<Result<Vec<_>>>()?;
         repositories.sort();

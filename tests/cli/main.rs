@@ -22,6 +22,7 @@ mod hooks;
 mod hostile;
 mod household;
 mod images;
+mod imports;
 mod in_place;
 mod isolation;
 mod loop_checks;

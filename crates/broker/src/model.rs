@@ -26,6 +26,7 @@ pub use self::compaction::excerpt;
 pub use self::endpoint::Endpoint;
 pub(crate) use self::endpoint::Errand;
 pub(crate) use self::failure::{Failure, Kind as FailureKind};
+pub use self::presets::built_in_provider;
 pub(crate) use self::price::Pricing;
 pub use self::price::Tariffs;
 use self::remote::Remote;

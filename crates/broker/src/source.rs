@@ -3,6 +3,7 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result, bail, ensure};
 use secrecy::SecretString;
@@ -15,18 +16,31 @@ pub enum Source {
     Env(String),
     File(PathBuf),
     Command(Vec<String>),
+    /// By its name in the secret store.
+    Secret(String),
 }
+
+type StoreReader = Box<dyn Fn(&str) -> Result<SecretString> + Send + Sync>;
+
+/// A process has one secret store, as it has one environment.
+static STORE: OnceLock<StoreReader> = OnceLock::new();
 
 /// One source, or a list of them.
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
 pub struct Sources(pub Vec<Source>);
 
 impl Source {
+    /// Says how stored secrets are read. The first call counts.
+    pub fn use_store(reader: impl Fn(&str) -> Result<SecretString> + Send + Sync + 'static) {
+        STORE.get_or_init(|| Box::new(reader));
+    }
+
     /// A relative path starts at `base`, and a command runs there: never in the project.
     pub fn read(&self, base: &Path) -> Result<SecretString> {
         let text = match self {
             Self::Env(name) => std::env::var(name).ok().with_context(|| format!("{self} is not set"))?,
             Self::File(path) => fs_err::read_to_string(crate::configured_path(path, base))?,
+            Self::Secret(name) => return STORE.get().context("there is no secret store")?(name),
             Self::Command(words) => {
                 let (program, arguments) = words.split_first().context("the command is empty")?;
                 let mut command = Command::new(program);
@@ -39,6 +53,10 @@ impl Source {
             }
         };
         Self::secret_in(&text).with_context(|| format!("{self} cannot be used"))
+    }
+
+    pub fn is_secret_name(name: &str) -> bool {
+        !name.is_empty() && name.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b))
     }
 
     /// The secret in what a file, a command or a person gave.
@@ -60,11 +78,13 @@ impl fmt::Display for Source {
             Self::Env(name) => write!(f, "the variable {name}"),
             Self::File(path) => write!(f, "the file {}", path.display()),
             Self::Command(words) => write!(f, "the command `{}`", words.first().map_or("", String::as_str)),
+            Self::Secret(name) => write!(f, "the stored secret {name}"),
         }
     }
 }
 
-const EXPECTED: &str = "{ env = \"NAME\" }, { file = \"PATH\" } or { command = [\"PROGRAM\", …] }";
+const EXPECTED: &str =
+    "{ env = \"NAME\" }, { file = \"PATH\" }, { command = [\"PROGRAM\", …] } or { secret = \"STORED_NAME\" }";
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -72,6 +92,7 @@ struct Fields {
     env: Option<String>,
     file: Option<PathBuf>,
     command: Option<Vec<String>>,
+    secret: Option<String>,
 }
 
 impl<'de> Deserialize<'de> for Sources {
@@ -100,9 +121,13 @@ impl<'de> Visitor<'de> for SourcesVisitor {
             Fields { env: Some(name), .. } if !is_name(&name) => {
                 return Err(de::Error::custom("`env` takes the name of a variable, not its value"));
             }
-            Fields { env: Some(name), file: None, command: None } => Source::Env(name),
-            Fields { env: None, file: Some(path), command: None } => Source::File(path),
-            Fields { env: None, file: None, command: Some(words) } => Source::Command(words),
+            Fields { env: Some(name), file: None, command: None, secret: None } => Source::Env(name),
+            Fields { env: None, file: Some(path), command: None, secret: None } => Source::File(path),
+            Fields { env: None, file: None, command: Some(words), secret: None } => Source::Command(words),
+            Fields { secret: Some(name), .. } if !Source::is_secret_name(&name) => {
+                return Err(de::Error::custom("`secret` takes the name of a stored secret, not its value"));
+            }
+            Fields { env: None, file: None, command: None, secret: Some(name) } => Source::Secret(name),
             _ => return Err(de::Error::custom(format!("expected exactly one of {EXPECTED}"))),
         };
         Ok(Sources(vec![source]))

@@ -123,6 +123,11 @@ pub(super) fn find(name: &str) -> Option<&'static Preset> {
     PRESETS.iter().find(|preset| letters(preset.name) == letters(name))
 }
 
+/// A built-in provider's API, and its address unless that depends on a variable.
+pub fn built_in_provider(name: &str) -> Option<(Api, Option<&'static str>)> {
+    find(name).map(|preset| (preset.api, Some(preset.base_url).filter(|url| !url.contains('{'))))
+}
+
 pub(super) fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.trim().is_empty())
 }

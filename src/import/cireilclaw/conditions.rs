@@ -1,0 +1,304 @@
+//! CireilClaw's conditions become classes of chats. A class sees a block or a path only where each of its chats
+//! surely did; the owner's chats, which share one class, see what any of them did.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use super::discord::Discord;
+use crate::import::document::{Document, Field};
+use crate::import::folder::Folder;
+use crate::import::plan::{Action, Plan};
+
+/// A class with no chats. What it claims is hidden from all the others.
+const WITHHELD: &str = "withheld";
+const FORMS: &str =
+    "tui, internal, discord:nsfw, discord:dm, or discord:dm, guild, channel or forum with an id";
+
+pub struct Conditions {
+    blocks: Vec<Rule>,
+    memories: Vec<Rule>,
+    workspace: Vec<Rule>,
+    /// The private one is first, and each comes after the one that its chats would otherwise be in.
+    classes: Vec<Class>,
+}
+
+struct Rule {
+    /// A block's name, or a path with no slash at its start.
+    subject: String,
+    /// Each with whether it must hold, or must not.
+    when: Vec<(Test, bool)>,
+    needs_all: bool,
+    denies: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Test {
+    Terminal,
+    Internal,
+    /// The id is a channel's, and not a user's.
+    Direct(Option<i64>),
+    Guild(i64),
+    Channel(i64),
+    /// Whether a channel is marked NSFW, or is in a forum: no address tells.
+    Unknowable,
+}
+
+#[derive(Clone, Copy)]
+enum Chat {
+    Terminal,
+    Internal,
+    Owner {
+        id: i64,
+        is_only_direct_chat: bool,
+    },
+    Guest,
+    /// `None` stands for any that no rule names.
+    Server {
+        guild: Option<i64>,
+        channel: Option<i64>,
+    },
+}
+
+struct Class {
+    name: String,
+    address: Option<String>,
+    chats: Vec<Chat>,
+}
+
+impl Test {
+    fn parse(text: &str) -> Option<(Self, bool)> {
+        let text = text.to_lowercase();
+        let test = match text.trim_prefix('!').trim().split(':').collect::<Vec<_>>()[..] {
+            ["tui"] => Self::Terminal,
+            ["internal"] => Self::Internal,
+            ["discord", "dm"] => Self::Direct(None),
+            ["discord", "dm", id] => Self::Direct(Some(id.parse().ok()?)),
+            ["discord", "guild", id] => Self::Guild(id.parse().ok()?),
+            ["discord", "channel", id] => Self::Channel(id.parse().ok()?),
+            ["discord", "nsfw"] | ["discord", "forum", _] => Self::Unknowable,
+            _ => return None,
+        };
+        Some((test, !text.starts_with('!')))
+    }
+
+    /// `None` where that cannot be known.
+    fn holds_in(self, chat: Chat) -> Option<bool> {
+        match (self, chat) {
+            (Self::Terminal, Chat::Terminal) | (Self::Internal, Chat::Internal) => Some(true),
+            (Self::Direct(None), Chat::Owner { .. } | Chat::Guest) => Some(true),
+            (Self::Direct(Some(wanted)), Chat::Owner { id, is_only_direct_chat }) => {
+                (is_only_direct_chat || id == wanted).then_some(true)
+            }
+            (Self::Guild(wanted), Chat::Server { guild, .. }) => Some(guild == Some(wanted)),
+            (Self::Channel(wanted), Chat::Server { guild: Some(_), channel }) => {
+                Some(channel == Some(wanted))
+            }
+            (Self::Direct(_) | Self::Channel(_), Chat::Guest)
+            | (Self::Channel(_) | Self::Unknowable, Chat::Server { .. }) => None,
+            _ => Some(false),
+        }
+    }
+}
+
+impl Rule {
+    fn read_all(table: &Field<'_>, actions: &[&'static str]) -> Result<Vec<Self>> {
+        let read = |(subject, rule): (&str, Field<'_>)| {
+            let tests = rule.get("when").list()?;
+            let when: Vec<_> = tests
+                .iter()
+                .filter_map(|test| test.parsed(FORMS, Test::parse).transpose())
+                .collect::<Result<_>>()?;
+            if when.is_empty() {
+                return Err(rule.get("when").error("is missing"));
+            } else if subject.contains(char::is_control) {
+                return Err(rule.error("has a control character in its name"));
+            } else if actions.len() > 1 {
+                rule.get("action").needed_text()?;
+            }
+            Ok(Self {
+                subject: subject.trim().trim_start_matches('/').into(),
+                when,
+                needs_all: rule.get("mode").choice(&["or", "and"])? == "and",
+                denies: rule.get("action").choice(actions)? == "deny",
+            })
+        };
+        table.entries()?.into_iter().map(read).collect()
+    }
+
+    fn holds_in(&self, chat: Chat) -> Option<bool> {
+        let results: Vec<_> = self
+            .when
+            .iter()
+            .map(|(test, wanted)| test.holds_in(chat).map(|holds| holds == *wanted))
+            .collect();
+        let decisive = !self.needs_all;
+        if results.contains(&Some(decisive)) {
+            Some(decisive)
+        } else {
+            (!results.contains(&None)).then_some(!decisive)
+        }
+    }
+
+    fn covers(&self, path: &str) -> bool {
+        let is_folder = self.subject.is_empty() || self.subject.ends_with('/');
+        self.subject == path || is_folder && format!("{path}/").starts_with(&self.subject)
+    }
+}
+
+impl Class {
+    /// As in CireilClaw, it takes a rule that allows, and none that denies.
+    fn sees(&self, rules: &[&Rule]) -> bool {
+        let is_allowed =
+            |chat: &Chat| rules.iter().any(|rule| !rule.denies && rule.holds_in(*chat) == Some(true));
+        let is_denied =
+            |chat: &Chat| rules.iter().any(|rule| rule.denies && rule.holds_in(*chat) != Some(false));
+        self.chats.iter().any(is_allowed) && !self.chats.iter().any(is_denied)
+    }
+}
+
+impl Conditions {
+    pub fn read(document: &Document, discord: Option<&Discord>) -> Result<Self> {
+        let blocks = Rule::read_all(&document.get("blocks"), &["load"])?;
+        let memories = Rule::read_all(&document.get("memories"), &["allow", "deny"])?;
+        let workspace = Rule::read_all(&document.get("workspace"), &["allow", "deny"])?;
+        let owner = discord.map(|discord| Chat::Owner {
+            id: discord.owner,
+            is_only_direct_chat: !discord.had_direct_guests,
+        });
+        let class = |name: &str, address, chats| Class { name: name.into(), address, chats };
+        let server = |guild, channel| vec![Chat::Server { guild, channel }];
+        let mut classes = vec![
+            class("private", None, [Chat::Terminal, Chat::Internal].into_iter().chain(owner).collect()),
+            class("public", None, server(None, None)),
+            class("direct", Some("discord:dm".into()), vec![Chat::Guest]),
+        ];
+        let (mut guilds, mut channels) = (BTreeSet::new(), BTreeSet::new());
+        for (test, _) in blocks.iter().chain(&memories).chain(&workspace).flat_map(|rule| &rule.when) {
+            match test {
+                Test::Guild(id) => guilds.insert(*id),
+                Test::Channel(id) => channels.insert(*id),
+                _ => false,
+            };
+        }
+        for guild in guilds {
+            let (name, address) = (format!("guild-{guild}"), format!("discord:guild:{guild}"));
+            classes.push(class(&name, Some(address.clone()), server(Some(guild), None)));
+            // A rule does not say which guild a channel is in, so each gets a class in each.
+            classes.extend(channels.iter().map(|&channel| {
+                class(
+                    &format!("{name}-{channel}"),
+                    Some(format!("{address}:{channel}")),
+                    server(Some(guild), Some(channel)),
+                )
+            }));
+        }
+        Ok(Self { blocks, memories, workspace, classes })
+    }
+
+    /// For a path in the workspace.
+    pub fn owner_sees_all_of(&self, path: &str) -> bool {
+        let inner = self
+            .workspace
+            .iter()
+            .map(|rule| rule.subject.as_str())
+            .filter(|inner| Path::new(inner).starts_with(path));
+        inner.chain([path]).all(|path| self.workspace_of(path).is_none())
+    }
+
+    /// The class that gets a file of the workspace, unless that is the private one.
+    fn workspace_of(&self, path: &str) -> Option<&str> {
+        let rules = covering(&self.workspace, path);
+        if rules.is_empty() || self.classes[0].sees(&rules) {
+            return None;
+        }
+        Some(self.classes.iter().find(|class| class.sees(&rules)).map_or(WITHHELD, |class| &class.name))
+    }
+
+    /// Each class has a workspace of its own here.
+    pub fn move_workspace_files(&self, plan: &mut Plan<'_>, agent: &str, folder: &mut Folder) {
+        let mut classes = BTreeSet::new();
+        let moved = |(path, content): (std::path::PathBuf, _)| {
+            let Ok(inner) = path.strip_prefix("workspace") else { return (path, content) };
+            let Some(class) = self.workspace_of(&inner.to_string_lossy()) else { return (path, content) };
+            classes.insert(class);
+            (Path::new("workspaces").join(class).join(inner), content)
+        };
+        folder.files = std::mem::take(&mut folder.files).into_iter().map(moved).collect();
+        for class in classes {
+            plan.narrow(
+                "class",
+                &format!("{class} of {agent}"),
+                format!("files that the owner's chats could not reach go to workspaces/{class}/"),
+            );
+        }
+    }
+
+    /// `blocks` are the conditional ones: each one's name, and its path here.
+    pub fn visibility(&self, plan: &mut Plan<'_>, agent: &str, blocks: &[(String, String)]) -> Value {
+        let named =
+            |name: &str| self.blocks.iter().filter(|rule| rule.subject.eq_ignore_ascii_case(name)).collect();
+        let mut guarded: BTreeMap<String, Vec<&Rule>> =
+            blocks.iter().map(|(name, path)| (path.clone(), named(name))).collect();
+        // Any chat has `memories/public/` here, unless a rule about a folder above it is repeated for it.
+        for path in self.memories.iter().map(|rule| rule.subject.as_str()).chain(["public/"]) {
+            let rules = covering(&self.memories, path);
+            guarded.extend((!rules.is_empty()).then(|| (format!("memories/{path}"), rules)));
+        }
+        let pattern = |path: &str| {
+            path.chars()
+                .flat_map(|c| "*?[\\".contains(c).then_some('\\').into_iter().chain([c]))
+                .collect::<String>()
+        };
+        let view = |class: &Class| -> Vec<String> {
+            guarded
+                .iter()
+                .map(|(path, rules)| format!("{}{}", if class.sees(rules) { "" } else { "!" }, pattern(path)))
+                .collect()
+        };
+
+        let (mut classes, mut kept) = (json!({}), Vec::<&Class>::new());
+        for class in &self.classes {
+            // A class that would change nothing is not made.
+            let is_around = |outer: &&&Class| {
+                outer.name == "public" || class.name.starts_with(&format!("{}-", outer.name))
+            };
+            let has_files =
+                self.workspace.iter().any(|rule| self.workspace_of(&rule.subject) == Some(&class.name));
+            if has_files || kept.iter().rev().find(is_around).is_none_or(|outer| view(outer) != view(class)) {
+                let paths = Some(view(class)).filter(|paths| !paths.is_empty());
+                let sessions = class.address.as_ref().map(|_| "chat");
+                classes[&class.name] = json!({ "channels": class.address.as_ref().map(|address| [address]), "paths": paths, "sessions": sessions });
+                kept.push(class);
+            }
+        }
+        let mut withheld = Vec::new();
+        for (path, rules) in &guarded {
+            let seers: Vec<_> =
+                kept.iter().filter(|class| class.sees(rules)).map(|class| class.name.as_str()).collect();
+            let title = format!("{path} of {agent}");
+            if seers.is_empty() {
+                withheld.push(pattern(path));
+                plan.narrow("class", &title, "no chat sees it, until [visibility] in its agent.toml says so");
+                continue;
+            }
+            plan.say(Action::Create, "class", &title, format!("for {}", seers.join(", ")));
+            let is_unknown = |chat: &Chat| rules.iter().any(|rule| rule.holds_in(*chat).is_none());
+            if kept.iter().any(|class| !class.sees(rules) && class.chats.iter().any(is_unknown)) {
+                plan.narrow(
+                    "class",
+                    &title,
+                    "it is hidden wherever a chat's address does not show that its condition holds",
+                );
+            }
+        }
+        classes[WITHHELD] = json!({ "paths": Some(withheld).filter(|paths| !paths.is_empty()) });
+        classes
+    }
+}
+
+fn covering<'a>(rules: &'a [Rule], path: &str) -> Vec<&'a Rule> {
+    rules.iter().filter(|rule| rule.covers(path)).collect()
+}
