@@ -16,7 +16,7 @@ use super::document::{Document, Field, Format, broken, read_text};
 use super::folder::{Content, Folder, entries, find, name_of};
 use super::plan::{Action, Plan, numbered, plain_name};
 use crate::mount::NamedMount;
-use crate::resident::FOLDERS;
+use crate::resident::{FOLDERS, SETTINGS_FILE};
 
 const SETTINGS: [&str; 7] = [
     "engine.toml",
@@ -61,7 +61,7 @@ pub fn recognises(folder: &Path) -> bool {
 
 fn is_agent(folder: &Path) -> bool {
     let config = find(folder, "config");
-    config.is_dir() && find(folder, "core.md").exists()
+    find(folder, "core.md").exists() && !folder.join(SETTINGS_FILE).exists()
         || SETTINGS.iter().any(|name| find(&config, name).exists())
 }
 
@@ -77,7 +77,8 @@ pub fn read(plan: &mut Plan<'_>, folder: &Path) -> Result<()> {
     let system = Document::open(&shared, "system.toml", Format::Toml)?;
     let zone = system.get("timezone").text()?;
     system.get("timezone").blame(agent::check(&json!({ "timezone": zone })))?;
-    let usual = engine::read(plan, &shared)?;
+    let has_own_engine = !is_root && find(&find(folder, "config"), "engine.toml").exists();
+    let usual = if has_own_engine { engine::Choice::default() } else { engine::read(plan, &shared)? };
     if !is_root {
         return read_agent(plan, folder, &usual, zone.as_deref());
     }
@@ -120,13 +121,15 @@ fn read_agent(plan: &mut Plan<'_>, source: &Path, usual: &engine::Choice, zone: 
     let (tools_here, executables) = self::tools(plan, &name, &tools, &sandbox)?;
     let clock =
         routines::Clock { agent: &name, has_discord: discord.is_some(), has_own_zone: zone.is_some() };
+    let mounts = mounts(plan, &name, &sandbox.get("mounts"), &conditions)?;
     let settings = json!({
         "model": choice.model,
         "timezone": zone,
         "executables": executables,
         "tools": tools_here,
         "agent": { "failures_before_withdrawal": choice.failures },
-        "sandbox": { "mounts": mounts(plan, &name, &sandbox.get("mounts"), &conditions)? },
+        // A VM shares no folder with the host.
+        "sandbox": mounts.map(|mounts| json!({ "backend": "bwrap", "mounts": mounts })),
         "discord": discord.as_ref().map(|discord| &discord.settings),
         "heartbeat": clock.heartbeat(plan, &heartbeat.root())?,
         "cron": clock.jobs(plan, &cron.get("jobs"))?,

@@ -78,7 +78,9 @@ fn publish<'a>(plan: &'a Plan<'_>, undos: &mut Vec<Undo<'a>>) -> Result<()> {
     store.sync()?;
 
     if !plan.secrets.is_empty() {
-        Vault::of(home).change(|secrets| {
+        let vault = Vault::of(home);
+        let existed = vault.file.exists();
+        vault.change(|secrets| {
             plan.secrets.iter().try_for_each(|(name, secret)| {
                 ensure!(
                     secrets.insert(name.clone(), secret.clone()).is_none(),
@@ -87,11 +89,12 @@ fn publish<'a>(plan: &'a Plan<'_>, undos: &mut Vec<Undo<'a>>) -> Result<()> {
                 Ok(())
             })
         })?;
-        undos.push(Box::new(|| {
-            Vault::of(plan.home).change(|secrets| {
+        undos.push(Box::new(move || {
+            let is_empty = vault.change(|secrets| {
                 secrets.retain(|name, _| !plan.secrets.contains_key(name));
-                Ok(())
-            })
+                Ok(secrets.is_empty())
+            })?;
+            Ok(if is_empty && !existed { fs_err::remove_file(&vault.file) } else { Ok(()) }?)
         }));
     }
     if plan.changes_config() {

@@ -5,7 +5,8 @@ use broker::model::Api;
 use serde_json::{Value, json};
 
 use super::plan::{Action, Holder, Plan};
-use super::toml_text;
+use super::{folder, toml_text};
+use crate::resident::SETTINGS_FILE;
 
 /// It plays a file, whatever the config says of it.
 const REPLAY: &str = "replay";
@@ -29,16 +30,12 @@ impl Provider<'_> {
         let table = json!({ "api": self.api.name(), "base_url": url, "api_key": api_key });
         let table = toml_text::without_nulls(&table).unwrap_or_default();
         let present = plan.setting(&["providers"])?.unwrap_or_default();
-        let (name, is_new) = plan.name_for("provider", origin, self.name, |plan, name| {
-            // The user's model would get another address or key.
-            let is_in_use =
-                plan.config.model.as_ref().is_some_and(|model| model.starts_with(&format!("{name}/")));
-            match present.get(name) {
+        let (name, is_new) =
+            plan.name_for("provider", origin, self.name, |plan, name| match present.get(name) {
                 Some(present) if *present == table => Holder::Same,
-                None if name != REPLAY && !is_in_use => Holder::Nothing,
+                None if name != REPLAY && !is_in_use(plan, name) => Holder::Nothing,
                 _ => Holder::Other,
-            }
-        })?;
+            })?;
         if is_new {
             toml_text::insert(&mut plan.config_after, &["providers", &name], &table)?;
             // A query may hold a key.
@@ -47,4 +44,14 @@ impl Provider<'_> {
         }
         Ok(name)
     }
+}
+
+/// An entry of that name would give a built-in provider, on which the user relies, another address or key.
+fn is_in_use(plan: &Plan<'_>, provider: &str) -> bool {
+    let agents = folder::entries(&plan.home.settings.join("agents")).unwrap_or_default();
+    let own = agents.iter().filter_map(|agent| std::fs::read_to_string(agent.join(SETTINGS_FILE)).ok());
+    let model_in = |text: String| Some(text.parse::<toml::Table>().ok()?.get("model")?.as_str()?.to_owned());
+    own.filter_map(model_in)
+        .chain(plan.config.model.clone())
+        .any(|model| model.starts_with(&format!("{provider}/")))
 }

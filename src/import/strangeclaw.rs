@@ -229,6 +229,7 @@ fn skills(plan: &mut Plan<'_>, folder: &Path, directory: &Field<'_>) -> Result<S
             format!("there is no folder {}; give `skills.directory` as a whole path", shelf.display()),
         );
     }
+    let shelf = shelf.canonicalize().ok().filter(|_| !shelf.is_symlink()).unwrap_or(shelf);
     let mut skills = plan.folders_in(&shelf)?;
     skills.retain(|skill| find(skill, "SKILL.md").symlink_metadata().is_ok());
     plan.check_skills(&shelf, &skills);

@@ -15,6 +15,8 @@ use crate::plugins::Share;
 
 const PRIVATE: &str = "private";
 const PUBLIC: &str = "public";
+/// With an id, it names a Discord channel in whichever guild that is.
+const CHANNEL: &str = "discord:channel:";
 /// In a sandbox these lie in the workspace, and on the host beside it.
 pub const PARTS: [&str; 5] = ["blocks", "memories", "skills", "tasks", "history"];
 const PRIVATE_PATHS: &str = "/memories/\n/tasks/\n/blocks/person.md";
@@ -58,9 +60,11 @@ pub struct Place {
 impl Settings {
     pub fn check(&self, name: &str) -> Result<()> {
         crate::named::check_name(name).map_err(crate::ending::unmarked)?;
-        if let Some(wrong) =
-            self.channels.iter().find(|pattern| !mail::is_chat(&pattern.to_lowercase(), false))
-        {
+        let names_chats = |pattern: &str| {
+            mail::is_chat(pattern, false)
+                || pattern.strip_prefix(CHANNEL).is_some_and(|id| id.parse::<u64>().is_ok())
+        };
+        if let Some(wrong) = self.channels.iter().find(|pattern| !names_chats(&pattern.to_lowercase())) {
             let hint = "write one such as telegram:dm:USER, telegram:group:ID or discord:guild:ID[:CHANNEL]; /status there shows it";
             return Err(problem(format!("`{wrong}` names no chat"), hint));
         }
@@ -84,13 +88,21 @@ fn plain(path: &str) -> &str {
 impl Class {
     /// The class with the most exact pattern for it. Failing that, only the owner's own chats are private.
     pub fn of(all: &super::settings::Settings, chat: &str) -> Self {
-        let covers = |pattern: &&String| {
-            chat.strip_prefix(&pattern.to_lowercase())
-                .is_some_and(|rest| rest.is_empty() || rest.starts_with(':'))
+        let exactness = |pattern: &String| {
+            let pattern = pattern.to_lowercase();
+            match pattern.strip_prefix(CHANNEL) {
+                // Below the chat's whole address, and above its guild's.
+                Some(id) => (chat.starts_with("discord:guild:") && chat.rsplit(':').next() == Some(id))
+                    .then(|| chat.len() - 1),
+                None => chat
+                    .strip_prefix(&pattern)
+                    .is_some_and(|rest| rest.is_empty() || rest.starts_with(':'))
+                    .then_some(pattern.len()),
+            }
         };
         let is_owner_s = all.owner_s_chats().iter().any(|own| own == chat);
         let fits = all.visibility.iter().flat_map(|(name, class)| {
-            class.channels.iter().filter(covers).map(move |pattern| (pattern.len(), name))
+            class.channels.iter().filter_map(exactness).map(move |length| (length, name))
         });
         let named = fits
             .filter(|(length, _)| !is_owner_s || *length == chat.len())
@@ -172,6 +184,14 @@ impl Class {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_channel_s_id_counts_above_its_guild_and_below_its_whole_address() {
+        let text = "[visibility]\nwhole.channels = ['discord:guild:1:7']\nchannel.channels = ['discord:channel:7']\nguild.channels = ['discord:guild:2']";
+        let all = toml::from_str(text).unwrap();
+        let chats = ["discord:guild:1:7", "discord:guild:2:7", "discord:guild:2:77", "discord:dm:7"];
+        assert_eq!(chats.map(|chat| Class::of(&all, chat).name), ["whole", "channel", "guild", "public"]);
+    }
 
     #[test]
     fn a_class_sees_what_is_its_own_or_nobody_s() {

@@ -33,7 +33,7 @@ fn read(rig: &Rig, name: &str) -> String {
 
 /// All but the log, and the folders that any command makes.
 fn state(rig: &Rig, folder: &Path) -> String {
-    let find = r"find . -mindepth 1 ! -name 'log.db*' ! -name sessions ! -name import.lock -printf '%p %m\n' -type f -exec cksum {} \;";
+    let find = r"find . -mindepth 1 ! -name 'log.*' ! -name sessions ! -name import.lock -printf '%p %m\n' -type f -exec cksum {} \;";
     rig.sh(&format!("cd {} 2>/dev/null || exit 0; {find} | sort", folder.display()))
 }
 
@@ -89,7 +89,7 @@ fn a_credential_is_injected_only_where_strangeclaw_allowed_it() {
 #[test]
 fn strangeclaw_s_model_tools_and_skills_work_and_its_open_bot_is_closed() {
     let (rig, telegram) = (Rig::new(), Telegram::start().unwrap());
-    let model = Server::answering(|_| say("Hello.")).unwrap();
+    let model = Server::script(vec![say("Hello.")]).unwrap();
     let config = STRANGECLAW.replace("http://127.0.0.1:9", &model.url)
         + "  max_tokens: 777\n  temperature: 0.2\ntools:\n  shell: no\n  spawn_subagent: true\n"
         + &format!("telegram:\n  token: {TELEGRAM_TOKEN}\n  allowed_chat_ids: []\n");
@@ -109,7 +109,7 @@ fn strangeclaw_s_model_tools_and_skills_work_and_its_open_bot_is_closed() {
     rig.steading(&["run", "greet"]).succeeded();
     let request = model.requests().remove(0);
     assert_eq!(request.header("authorization"), Some(&*format!("Bearer {KEY}")));
-    assert_holds(&request.text(), &["Tidies the barn.", "777", "\"name\":\"web_fetch\""]);
+    assert_holds(&request.text(), &["Tidies the barn.", "777", "\"name\":\"skill\""]);
     assert!(
         ["shell", "write", "subagent"]
             .iter()
@@ -337,8 +337,8 @@ fn a_cireilclaw_agent_keeps_its_memory_its_model_and_no_more_than_its_tools() {
                 .map(|tool| tool["function"]["name"].as_str().unwrap().to_owned()),
         )
     };
-    assert_eq!(tools(&ada), ["shell", "skill", "no_response"]);
-    assert_eq!(tools(&bob), ["read", "no_response"]);
+    assert_eq!(tools(&ada), ["shell", "ask", "plan", "skill", "no_response"]);
+    assert_eq!(tools(&bob), ["read", "ask", "plan", "no_response"]);
     assert_eq!(
         [&ada, &bob].map(|request| request.header("authorization").unwrap()),
         [&format!("Bearer {KEY}"), "Bearer bob-s-own-key"]
@@ -348,15 +348,12 @@ fn a_cireilclaw_agent_keeps_its_memory_its_model_and_no_more_than_its_tools() {
 #[test]
 fn on_discord_it_hears_and_shows_only_what_it_did_and_its_routines_run() {
     let (rig, discord) = (Rig::plain(), Discord::start());
-    let model =
-        Server::answering(|request| match request.json()["messages"].as_array().unwrap().last().unwrap() {
-            last if last["role"] == "tool" => say("Done."),
-            _ => shell("cat memories/*.md memories/*/* memories/*/*/* plans/*"),
-        });
-    let model = model.unwrap();
-    let conditions = "[blocks.club]\nwhen = 'discord:guild:5'\n[blocks.own]\nwhen = 'discord:dm'\n[blocks.safe]\nwhen = ['discord:guild:5', '!discord:nsfw']\nmode = 'and'\n\
+    let look = || shell("cat memories/*.md memories/*/* memories/*/*/* plans/*");
+    let model = Server::script(vec![look(), say("Done."), look(), say("Done.")]).unwrap();
+    let conditions = "[blocks.here]\nwhen = 'discord:channel:HERE'\n[blocks.there]\nwhen = 'discord:channel:999'\n\
+        [blocks.club]\nwhen = 'discord:guild:5'\n[blocks.own]\nwhen = 'discord:dm'\n[blocks.safe]\nwhen = ['discord:guild:5', '!discord:nsfw']\nmode = 'and'\n\
         [memories.'/club/']\nwhen = 'discord:guild:5'\naction = 'allow'\n[memories.'/club/board/']\nwhen = '!tui'\naction = 'deny'\n\
-        [workspace.'/plans/']\nwhen = 'discord:guild:5'\naction = 'allow'";
+        [workspace.'/plans/']\nwhen = ['discord:guild:5', 'discord:channel:HERE']\nmode = 'and'\naction = 'allow'";
     let cron = format!(
         "[[jobs]]\nid = 'Say hello'\nprompt = 'Look around.'\nschedule = {{ at = '{}' }}\n\
         [[jobs]]\nid = 'off'\nenabled = false\nprompt = 'Never.'\nschedule = {{ every = 1 }}",
@@ -372,6 +369,8 @@ fn on_discord_it_hears_and_shows_only_what_it_did_and_its_routines_run() {
         "memories/club/list.md",
         "memories/club/board/minutes.md",
         "workspace/plans/next.md",
+        "blocks/conditional/here.md",
+        "blocks/conditional/there.md",
     ];
     marked
         .iter()
@@ -382,7 +381,7 @@ fn on_discord_it_hears_and_shows_only_what_it_did_and_its_routines_run() {
             ("config/engine.toml", &engine(&model, KEY)),
             ("agents/ada/config/tools.toml", "exec = true"),
             ("agents/ada/config/sandbox.toml", "bwrap.binaries = ['cat']"),
-            ("agents/ada/config/conditions.toml", conditions),
+            ("agents/ada/config/conditions.toml", &conditions.replace("HERE", &CHANNEL.to_string())),
             ("agents/ada/config/cron.toml", &cron),
             ("agents/ada/config/channels/discord.toml", &channel),
         ],
@@ -404,7 +403,7 @@ fn on_discord_it_hears_and_shows_only_what_it_did_and_its_routines_run() {
     discord.write(2, 102, "in private", json!({}));
     discord.write(66, CHANNEL, "<@99> from a stranger", json!({}));
     discord.write(2, CHANNEL, "<@99> in the club", json!({}));
-    assert_eq!(seen_once_answered_in(CHANNEL), [marked[0], marked[5], marked[7]]);
+    assert_eq!(seen_once_answered_in(CHANNEL), [marked[0], marked[5], marked[7], marked[8]]);
     assert_holds(&read(&rig, "service/log"), &["user 2 in discord:dm:2 is not", "user 66 in"]);
     assert_eq!(model.requests().len(), 4);
 }
@@ -416,9 +415,11 @@ fn a_foundry_project_comes_up_with_its_clone_and_none_of_its_logins() {
     web.sh("git clone -q --bare . ../site/repo.git");
     let key = "-----BEGIN OPENSSH PRIVATE KEY-----\nbm90IGEgcmVhbCBrZXk\n-----END OPENSSH PRIVATE KEY-----\n";
     write(&web.outside("id_outside"), &key.replace("bm90", "b3du"));
-    let url = web.spell("API/repo.git").replace("://", "://me:clone-token-5e1c@");
+    let url = web.spell("API/git/repo.git").replace("://", "://me:clone-token-5e1c@");
     let over_ssh = json!({ "repositories": [
-        { "url": "git@git.example.test:acme/api.git", "ssh_key": "deploy" },
+        { "url": "git@api.example.test:acme/api.git", "ssh_key": "deploy" },
+    ] });
+    let outside = json!({ "repositories": [
         { "url": "git@git.example.test:acme/ui.git", "ssh_key": "../../../id_outside" },
     ] });
     let watcher = json!({ "watched_repos": ["acme/api"], "github_token_file": "./.ralph/pat.md", "poll_interval": 90, "agent_type": "codex" });
@@ -440,6 +441,7 @@ fn a_foundry_project_comes_up_with_its_clone_and_none_of_its_logins() {
             ("projects/shop/.claude/settings.json", "{\"env\": {\"ANTHROPIC_API_KEY\": \"sk-ant\"}}"),
             ("projects/api/git-config.json", &over_ssh.to_string()),
             ("projects/api/deploy", key),
+            ("projects/ui/git-config.json", &outside.to_string()),
         ],
     );
     let ran = import(&web, &[]).succeeded();
@@ -455,7 +457,7 @@ fn a_foundry_project_comes_up_with_its_clone_and_none_of_its_logins() {
     assert!(!read(&web, "secrets.json").contains("b3du") && !web.project.join("ran").exists());
     assert_holds(
         &web.steading(&["secret", "ls"]).stdout,
-        &["GET,POST ssh://git@git.example.test/acme/api.git\n  push refs/heads/agent/**"],
+        &["GET,POST ssh://git@api.example.test/acme/api.git\n  push refs/heads/agent/**"],
     );
     assert_holds(
         &read(&web, "config.toml"),
@@ -472,7 +474,16 @@ fn a_foundry_project_comes_up_with_its_clone_and_none_of_its_logins() {
         return crate::rig::skip("the project would start a VM");
     }
 
-    Ran::of(web.command(&["up", "shop"]).current_dir(web.data.join("projects/shop"))).succeeded();
+    // It stands for the host's ssh, and serves whoever has the key.
+    let upload = format!("git upload-pack {}", web.outside("site/repo.git").display());
+    web.fake_program(
+        "ssh",
+        &format!("grep -qs bm90IGEg $(printf '%s\\n' \"$@\" | grep -o '/proc/[a-z0-9/]*') && exec {upload}"),
+    );
+    for name in ["shop", "api"] {
+        Ran::of(web.command(&["up", name]).current_dir(web.data.join("projects").join(name))).succeeded();
+    }
+    web.steading(&["exec", "--in", "api", "--", "cat", "api/README"]).succeeded().printed("hello\n");
     let listing =
         "cat app/README overview.md; find . -name app -prune -o -name .git -prune -o -type f -print | sort";
     web.steading(&["exec", "--in", "shop", "--", "sh", "-c", listing])

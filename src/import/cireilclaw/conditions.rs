@@ -93,11 +93,10 @@ impl Test {
                 (is_only_direct_chat || id == wanted).then_some(true)
             }
             (Self::Guild(wanted), Chat::Server { guild, .. }) => Some(guild == Some(wanted)),
-            (Self::Channel(wanted), Chat::Server { guild: Some(_), channel }) => {
-                Some(channel == Some(wanted))
+            (Self::Channel(wanted), Chat::Server { channel, .. }) => Some(channel == Some(wanted)),
+            (Self::Direct(_) | Self::Channel(_), Chat::Guest) | (Self::Unknowable, Chat::Server { .. }) => {
+                None
             }
-            (Self::Direct(_) | Self::Channel(_), Chat::Guest)
-            | (Self::Channel(_) | Self::Unknowable, Chat::Server { .. }) => None,
             _ => Some(false),
         }
     }
@@ -149,6 +148,18 @@ impl Rule {
 }
 
 impl Class {
+    /// Whether the chats of `inner` would be in this one, were it not for their own.
+    fn surrounds(&self, inner: &Self) -> bool {
+        match (self.chats[0], inner.chats[0]) {
+            (
+                Chat::Server { guild, channel },
+                Chat::Server { guild: inner_guild, channel: inner_channel },
+            ) => (guild.is_none() || guild == inner_guild) && (channel.is_none() || channel == inner_channel),
+            (Chat::Server { guild: None, channel: None }, Chat::Guest) => true,
+            _ => false,
+        }
+    }
+
     /// As in CireilClaw, it takes a rule that allows, and none that denies.
     fn sees(&self, rules: &[&Rule]) -> bool {
         let is_allowed =
@@ -183,16 +194,23 @@ impl Conditions {
                 _ => false,
             };
         }
-        for guild in guilds {
-            let (name, address) = (format!("guild-{guild}"), format!("discord:guild:{guild}"));
-            classes.push(class(&name, Some(address.clone()), server(Some(guild), None)));
-            // A rule does not say which guild a channel is in, so each gets a class in each.
-            classes.extend(channels.iter().map(|&channel| {
-                class(
-                    &format!("{name}-{channel}"),
-                    Some(format!("{address}:{channel}")),
-                    server(Some(guild), Some(channel)),
-                )
+        for &id in &guilds {
+            classes.push(class(
+                &format!("guild-{id}"),
+                Some(format!("discord:guild:{id}")),
+                server(Some(id), None),
+            ));
+        }
+        for id in channels {
+            classes.push(class(
+                &format!("channel-{id}"),
+                Some(format!("discord:channel:{id}")),
+                server(None, Some(id)),
+            ));
+            // No rule says which guild it is in, so it gets a class in each.
+            classes.extend(guilds.iter().map(|&guild| {
+                let address = format!("discord:guild:{guild}:{id}");
+                class(&format!("channel-{id}-in-{guild}"), Some(address), server(Some(guild), Some(id)))
             }));
         }
         Ok(Self { blocks, memories, workspace, classes })
@@ -262,12 +280,15 @@ impl Conditions {
         let (mut classes, mut kept) = (json!({}), Vec::<&Class>::new());
         for class in &self.classes {
             // A class that would change nothing is not made.
-            let is_around = |outer: &&&Class| {
-                outer.name == "public" || class.name.starts_with(&format!("{}-", outer.name))
-            };
             let has_files =
                 self.workspace.iter().any(|rule| self.workspace_of(&rule.subject) == Some(&class.name));
-            if has_files || kept.iter().rev().find(is_around).is_none_or(|outer| view(outer) != view(class)) {
+            if has_files
+                || kept
+                    .iter()
+                    .rev()
+                    .find(|outer| outer.surrounds(class))
+                    .is_none_or(|outer| view(outer) != view(class))
+            {
                 let paths = Some(view(class)).filter(|paths| !paths.is_empty());
                 let sessions = class.address.as_ref().map(|_| "chat");
                 classes[&class.name] = json!({ "channels": class.address.as_ref().map(|address| [address]), "paths": paths, "sessions": sessions });

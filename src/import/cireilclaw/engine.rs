@@ -21,7 +21,9 @@ pub struct Choice {
 
 pub fn read(plan: &mut Plan<'_>, config: &Path) -> Result<Choice> {
     let engine = Document::open(config, "engine.toml", Format::Toml)?;
-    let (providers, mut chosen) = (engine.root().entries()?, None);
+    let (mut providers, mut chosen) = (engine.root().entries()?, None);
+    // That table chooses models for single guilds.
+    providers.retain(|(name, table)| *name != "channel" || table.get("apiBase").is_given());
     for (name, provider) in &providers {
         let (choice, mark) = (read_provider(plan, name, provider)?, provider.get("isGlobalDefault"));
         if (mark.flag(false)? || providers.len() == 1) && chosen.replace(choice).is_some() {

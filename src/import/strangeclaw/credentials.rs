@@ -71,7 +71,12 @@ fn read_one(plan: &mut Plan<'_>, name: &str, credential: &Field<'_>) -> Result<O
     let settings: SecretSettings = headers.blame(serde_json::from_value(settings).map_err(Into::into))?;
     let secret = Stored { value: variable.is_none().then_some(value), settings };
     let header = format!("{carrier}: {scheme}$NAME");
-    let name = plan.store_secret(&credential.origin(), name, secret, &format!("sent as `{header}`"))?;
+    let name = plan.store_secret(
+        &credential.origin(),
+        name,
+        secret,
+        &format!("granted by --secret, and sent as `{header}`"),
+    )?;
     Ok(Some(Granted { header: plan.with_variable(&header, &name), name }))
 }
 
