@@ -60,7 +60,7 @@ fn open_for_good() -> Result<(&'static Home, &'static Store)> {
     Ok((home, Box::leak(Box::new(home.store()?))))
 }
 
-fn names(home: &Home) -> Vec<String> {
+pub fn names(home: &Home) -> Vec<String> {
     let folders = home.settings.join("agents").read_dir().into_iter().flatten().flatten();
     let names = folders
         .filter(|entry| entry.path().join(settings::FILE).exists())

@@ -105,6 +105,9 @@ fn read_agent(plan: &mut Plan<'_>, source: &Path, usual: &engine::Choice, zone: 
     let (tools, sandbox, rules) = (open("tools.toml")?, open("sandbox.toml")?, open("conditions.toml")?);
     let (cron, heartbeat) = (open("cron.toml")?, open("heartbeat.toml")?);
     let choice = if find(&config, "engine.toml").exists() { &engine::read(plan, &config)? } else { usual };
+    if choice.model.is_none() {
+        plan.omit("model", &name, "it has none that can come along, and takes your config's");
+    }
     let discord = discord::read(plan, &name, &find(&config, "channels"))?;
     let conditions = Conditions::read(&rules, discord.as_ref())?;
 

@@ -60,7 +60,7 @@ pub fn read_text(file: &Path) -> Result<String> {
     anyhow::ensure!(is_plain, "{} is not a file of at most {} MiB", file.display(), MOST_BYTES >> 20);
     let text = std::fs::read_to_string(file)
         .with_context(|| format!("could not read {} as UTF-8", file.display()))?;
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 impl Node {
@@ -108,8 +108,11 @@ impl Document {
     /// The name counts in any letter case, and a missing file is an empty one.
     pub fn open(folder: &Path, name: &str, format: Format) -> Result<Self> {
         let file = super::folder::find(folder, name);
-        let text = file.symlink_metadata().is_ok().then(|| read_text(&file)).transpose()?;
-        Self::parse(file, &text.unwrap_or_default(), format)
+        if file.symlink_metadata().is_err() {
+            return Ok(Self { file, root: Node::new(1, Value::Nothing), has_variables: false });
+        }
+        let text = read_text(&file)?;
+        Self::parse(file, &text, format)
     }
 
     pub fn parse(file: PathBuf, text: &str, format: Format) -> Result<Self> {

@@ -21,7 +21,7 @@ const REPOSITORIES: &str = "git-config.json";
 const AGENTS: &str = "agents.json";
 const WATCHER: &str = "gh-watcher.json";
 const VENDOR_FOLDERS: [&str; 3] = [".claude", ".codex", ".gemini"];
-/// A vendor's settings with one of these in them are taken to hold a login.
+/// A vendor's or Ralph's settings with one of these in them are taken to hold a login.
 const LOGIN_WORDS: [&str; 7] = ["api_key", "apikey", "token\"", "token =", "token=", "secret\"", "bearer "];
 
 pub fn recognises(folder: &Path) -> bool {
@@ -114,7 +114,7 @@ fn read_project(
     secret_files.extend(clones.key_files);
     let context = gather(plan, source, &mut folder, &secret_files)?;
 
-    let listed = |items: &[_]| Some(Value::from(items)).filter(|_| !items.is_empty());
+    let listed = |items: &[_]| (!items.is_empty()).then(|| Value::from(items));
     let settings = json!({ "context": listed(&context), "secrets": listed(&clones.secrets), "sandbox": sandbox, "repositories": listed(&clones.repositories) });
     let text = toml_text::render(&settings)?;
     let file = ProjectFile::parse(&text, &folder.target)
@@ -194,7 +194,9 @@ fn holds_login(file: &Path, place: &Path) -> bool {
     let is_vendor_s = VENDOR_FOLDERS
         .iter()
         .any(|folder| place.iter().next().is_some_and(|first| first.eq_ignore_ascii_case(folder)));
-    let is_settings = is_vendor_s && place.extension().is_some_and(|end| end == "json" || end == "toml");
+    let is_ralph_s = place == ".ralphrc" || place.extension().is_some_and(|end| end == "yml") && !is_vendor_s;
+    let is_settings =
+        is_ralph_s || is_vendor_s && place.extension().is_some_and(|end| end == "json" || end == "toml");
     let speaks_of_one = || {
         read_text(file)
             .map(|text| text.to_lowercase())

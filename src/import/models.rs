@@ -5,8 +5,8 @@ use broker::model::Api;
 use serde_json::{Value, json};
 
 use super::plan::{Action, Holder, Plan};
-use super::{folder, toml_text};
-use crate::resident::SETTINGS_FILE;
+use super::toml_text;
+use crate::resident::{self, SETTINGS_FILE};
 
 /// It plays a file, whatever the config says of it.
 const REPLAY: &str = "replay";
@@ -48,8 +48,9 @@ impl Provider<'_> {
 
 /// An entry of that name would give a built-in provider, on which the user relies, another address or key.
 fn is_in_use(plan: &Plan<'_>, provider: &str) -> bool {
-    let agents = folder::entries(&plan.home.settings.join("agents")).unwrap_or_default();
-    let own = agents.iter().filter_map(|agent| std::fs::read_to_string(agent.join(SETTINGS_FILE)).ok());
+    let file = |agent| plan.home.settings.join("agents").join(agent).join(SETTINGS_FILE);
+    let own =
+        resident::names(plan.home).into_iter().filter_map(|agent| std::fs::read_to_string(file(agent)).ok());
     let model_in = |text: String| Some(text.parse::<toml::Table>().ok()?.get("model")?.as_str()?.to_owned());
     own.filter_map(model_in)
         .chain(plan.config.model.clone())

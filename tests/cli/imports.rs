@@ -221,6 +221,8 @@ fn a_broken_file_is_named_with_its_line_and_nothing_is_imported() {
             "line 3: `DEFAULT_MEMORY` must be",
         ),
         (&sound_project, "config.conf", "A=1\nB=\"open\nC=2\n", "line 2: a quote"),
+        (&sound_project, "projects/b/gh-watcher.json", "", "line 1: EOF"),
+        (&sound_project, "packages.txt", "# Ours\rjq\r--force\r", "line 3"),
         (&sound_project, "projects/b/agents.json", "{\n\"agents\": [\n\"a\",\n]}", "line 4"),
         (
             &sound_project,
@@ -306,9 +308,14 @@ fn a_cireilclaw_agent_keeps_its_memory_its_model_and_no_more_than_its_tools() {
             ("agents/Bob B\u{1b}[2J/config/tools.toml", "read = true\n[exec]\ntimeout = 5000"),
         ],
     );
+    // An import that was killed has left this draft.
+    write(&rig.data.join("agents/.import-ada/agent.toml"), "model = 'default/coder'");
     std::os::unix::fs::symlink(rig.outside("private"), old.join("agents/ada/memories/stolen")).unwrap();
     let ran = import(&rig, &[]).succeeded();
-    assert_holds(&ran.stdout, &["memories/stolen: links", "plugins.toml: its plugins", "exec.timeout"]);
+    assert_holds(
+        &ran.stdout,
+        &["memories/stolen: links", "plugins.toml: its plugins", "exec.timeout", "model default/coder"],
+    );
     assert!(!ran.stdout.contains('\u{1b}'));
     assert_only_in_the_store(&rig, &ran, &[KEY, "bob-s-own-key"]);
 

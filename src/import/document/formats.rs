@@ -38,7 +38,6 @@ impl Format {
     pub(super) fn parse(self, text: &str) -> Result<Node, Flaw> {
         let lines = Lines::of(text);
         match self {
-            _ if text.trim().is_empty() => Ok(Node::new(1, Value::Nothing)),
             Self::Json => serde_json::from_str::<serde_json::Value>(text)
                 .and_then(|_| json(text.trim(), text, &lines))
                 .map_err(|error| (error.line(), without_place(&error.to_string()))),

@@ -51,7 +51,16 @@ fn read_one(plan: &mut Plan<'_>, name: &str, credential: &Field<'_>) -> Result<O
         return Ok(None);
     }
     let (carrier, scheme) = match credential.get("auth_type").choice(&["bearer", "header"])? {
-        "header" => (credential.get("header_name").text()?.unwrap_or("Authorization".into()), ""),
+        "header" => {
+            let checked = |name: &str| name.parse::<http::HeaderName>().is_ok().then(|| name.to_owned());
+            (
+                credential
+                    .get("header_name")
+                    .parsed("the name of a header", checked)?
+                    .unwrap_or("Authorization".into()),
+                "",
+            )
+        }
         _ => ("Authorization".into(), "Bearer "),
     };
     // A protected header is dropped, and the placeholder has to travel in this one.
