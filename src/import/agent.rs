@@ -25,6 +25,7 @@ pub fn check(settings: &Value) -> Result<()> {
 pub fn finish(plan: &mut Plan<'_>, mut folder: Folder, mut settings: Value) -> Result<()> {
     let name = name_of(&folder.target);
     // It would inherit these from the config, which the user has loosened with other agents in mind.
+    settings["plugins"] = json!([]);
     if matches!(plan.config.network.mode, Mode::Read | Mode::Open) {
         settings["network"]["mode"] = json!("ask");
     }

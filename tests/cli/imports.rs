@@ -310,6 +310,7 @@ fn a_cireilclaw_agent_keeps_its_memory_its_model_and_no_more_than_its_tools() {
     );
     // An import that was killed has left this draft.
     write(&rig.data.join("agents/.import-ada/agent.toml"), "model = 'default/coder'");
+    rig.config("[sandbox]\nbackend = 'host'\n[network]\nmode = 'open'");
     std::os::unix::fs::symlink(rig.outside("private"), old.join("agents/ada/memories/stolen")).unwrap();
     let ran = import(&rig, &[]).succeeded();
     assert_holds(
@@ -319,6 +320,10 @@ fn a_cireilclaw_agent_keeps_its_memory_its_model_and_no_more_than_its_tools() {
     assert!(!ran.stdout.contains('\u{1b}'));
     assert_only_in_the_store(&rig, &ran, &[KEY, "bob-s-own-key"]);
 
+    assert_holds(
+        &read(&rig, "agents/Bob-B-2J/agent.toml"),
+        &["plugins = []", "mode = \"ask\"", "backend = \"bwrap\""],
+    );
     let chat = |agent| Ran::fed(&mut rig.command(&["chat", "--agent", agent]), b"go").succeeded();
     chat("ada");
     chat("Bob-B-2J");
