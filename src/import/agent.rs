@@ -26,6 +26,9 @@ pub fn finish(plan: &mut Plan<'_>, mut folder: Folder, mut settings: Value) -> R
     let name = name_of(&folder.target);
     // It would inherit these from the config, which the user has loosened with other agents in mind.
     settings["plugins"] = json!([]);
+    if !plan.config.network.allow.is_empty() {
+        settings["network"]["allow"] = json!([]);
+    }
     if matches!(plan.config.network.mode, Mode::Read | Mode::Open) {
         settings["network"]["mode"] = json!("ask");
     }

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use clap::CommandFactory;
+use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 use tokio::sync::{Notify, watch};
 use tokio::task::{LocalSet, spawn_local};
@@ -49,6 +50,7 @@ async fn attend(agent: Agent, connection: UnixStream, first: Option<String>, jso
     first.as_deref().and_then(Input::of).into_iter().for_each(|input| desk.send(input, 0));
     let (mut signals, (mut input, mut output)) = (Signals::catch(STOPPING)?, connection.into_split());
     let (unanswered, has_failed, heard) = (RefCell::new(Vec::new()), Cell::new(false), Notify::new());
+    let last_status = Cell::new(None);
     let speaking = async {
         loop {
             let text = tokio::select! {
@@ -69,11 +71,24 @@ async fn attend(agent: Agent, connection: UnixStream, first: Option<String>, jso
         while desk.is_scripted && !unanswered.borrow().is_empty() {
             heard.notified().await;
         }
-        Ok(if desk.is_scripted && has_failed.get() { status::FAILED } else { status::DONE })
+        last_status.set(Some(if desk.is_scripted && has_failed.get() {
+            status::FAILED
+        } else {
+            status::DONE
+        }));
+        // The service then sends what it has handed to this terminal already, and closes.
+        output.shutdown().await?;
+        std::future::pending().await
     };
     let hearing = async {
         loop {
-            match frame::receive(&mut input).await.context("the agent's service has stopped")? {
+            let sight = match frame::receive(&mut input).await {
+                Err(error) => {
+                    return last_status.get().ok_or(error).context("the agent's service has stopped");
+                }
+                Ok(sight) => sight,
+            };
+            match sight {
                 Sight::Doing(doing) => desk.show_busy(doing.map(|_| ("working", Instant::now()))),
                 Sight::Post(post) => {
                     show(&post, json)?;

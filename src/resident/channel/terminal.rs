@@ -9,7 +9,7 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use serde::{Deserialize, Serialize};
 use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::mpsc;
+use tokio::sync::{Notify, mpsc};
 use wire::frame;
 
 use super::{Channel, Part, plain_name};
@@ -56,19 +56,27 @@ impl Terminal {
 
     async fn attend(&self, connection: UnixStream, reception: &Reception) -> Result<()> {
         let ((mut input, mut output), mut sights) = (connection.into_split(), self.watch(reception));
+        let left = Notify::new();
         let hearing = async {
-            loop {
-                let (key, text) = frame::receive(&mut input).await?;
+            while let Ok((key, text)) = frame::receive(&mut input).await {
                 hear(reception, key, text)?;
             }
+            left.notify_one();
+            std::future::pending().await
         };
+        // A terminal that leaves still reads to the end, since what is on its way counts as sent.
         let showing = async {
-            while let Some(sight) = sights.recv().await {
-                frame::send(&mut output, &sight).await?;
+            loop {
+                tokio::select! {
+                    () = left.notified() => sights.close(),
+                    sight = sights.recv() => match sight {
+                        Some(sight) => frame::send(&mut output, &sight).await?,
+                        None => return Ok(()),
+                    },
+                }
             }
-            Ok(())
         };
-        tokio::select! { ended = hearing => ended, ended = showing => ended }
+        tokio::select! { failed = hearing => failed, ended = showing => ended }
     }
 }
 
