@@ -32,6 +32,7 @@ pub struct Booking<'a> {
     /// Its number in a race, and the name of the budget that the attempts share.
     pub attempt: Option<(usize, String)>,
     pub json: bool,
+    pub evictions: u32,
 }
 
 impl<'a> Booking<'a> {
@@ -41,7 +42,7 @@ impl<'a> Booking<'a> {
 
     pub fn with(home: &'a Home, config: Config) -> Self {
         let (flags, project, session, cost, attempt) = Default::default();
-        Self { home, config, flags, project, session, cost, attempt, json: true }
+        Self { home, config, flags, project, session, cost, attempt, json: true, evictions: 0 }
     }
 
     /// For a session that is taken up again: its flags count beneath the new ones. Returns the name of its model.

@@ -35,6 +35,7 @@ pub struct Config {
     pub tools: Tools,
     pub sandbox: Sandbox,
     pub vm: Vm,
+    pub kubernetes: sandbox::pod::Settings,
     pub workspace: Workspace,
     pub network: Network,
     pub secrets: BTreeMap<String, SecretSettings>,

@@ -20,6 +20,8 @@ use crate::session::{Extensions, Purpose, Running};
 use crate::signals::Signals;
 use crate::skills::Skills;
 
+const SET_BACK: &str = "[The sandbox was lost. The files are as they were at its last checkpoint, so check what is missing of your latest work.]";
+
 pub struct Engagement<'a> {
     pub booking: Booking<'a>,
     pub mind: Mind,
@@ -130,7 +132,7 @@ impl<'a> Engagement<'a> {
             }
             Ok(TurnEnd::Stopped(ending)) => ending,
             Err(error) if error.is::<LinkLost>() => {
-                Ending::Failed(running.lost_guest(error).await, status::FAILED)
+                running.after_loss(error, &mut self.booking.evictions).await
             }
             Err(error) => Ending::Failed(error, status::FAILED),
         }
@@ -151,6 +153,10 @@ impl<'a> Engagement<'a> {
             );
             session.log(Event::Nudge { text: text.clone() })?;
             self.mind.transcript.note(text);
+        }
+        if session.is_set_back() {
+            session.log(Event::Nudge { text: SET_BACK.into() })?;
+            self.mind.transcript.note(SET_BACK.into());
         }
         message.map(|text| self.hear(running, text)).transpose()?;
         let skills = self.skills(running);

@@ -15,7 +15,7 @@ pub mod supervisor;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use diagnostic::{did_you_mean, problem};
 use rustix::fs::{CWD, RenameFlags};
 use store::{Event, Store};
@@ -205,6 +205,11 @@ impl<'a> Named<'a> {
     pub async fn remove(&self, store: &Store) -> Result<()> {
         self.stop().await?;
         let mut session = Session::claim(self.home, store, &self.id)?;
+        if self.record().is_ok_and(|record| record.launch.pod_image.is_some()) {
+            let settings = self.home.config().unwrap_or_default().kubernetes;
+            let removed = sandbox::pod::remove(&self.storage().disk(), &settings).await;
+            removed.context("could not delete its pod and its volume claim")?;
+        }
         remove_tree(&self.folder().join("made"))?;
         remove_tree(&self.folder())?;
         if session.summary.outcome.is_none() {

@@ -6,11 +6,12 @@ mod build;
 use std::io::{Read, Seek, Write};
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use broker::Upstream;
 use diagnostic::{Advise, did_you_mean, problem};
 use images::kernel::KernelDraft;
 use images::{DEFAULT_IMAGE, Downloads, FALLBACK_BASE, Progress, Recipe, Shelf, apt, take_turn};
+use sandbox::pod::Pod;
 use sandbox::vm::{self, Kernel, Vm, arch};
 use sandbox::{Backend, Image};
 use store::{Filter, Work};
@@ -39,6 +40,8 @@ pub struct Equipment {
     pub image: Option<Image>,
     /// Its disk is still to be named.
     pub vm: Option<Vm>,
+    /// And so is its record.
+    pub pod: Option<Pod>,
 }
 
 impl Provisions<'_> {
@@ -53,7 +56,7 @@ impl Provisions<'_> {
         image: Option<&str>,
         resources: Resources,
     ) -> Result<Equipment> {
-        self.equip_for(backend, image.or(backend.is_machine().then_some(DEFAULT_IMAGE)), &[], resources).await
+        self.equip_for(backend, image.or(backend.is_vm().then_some(DEFAULT_IMAGE)), &[], resources).await
     }
 
     /// The `packages` are added to the image, which is built once for each list.
@@ -66,7 +69,9 @@ impl Provisions<'_> {
     ) -> Result<Equipment> {
         // What is quick to find wanting comes before what takes minutes.
         resources.check(backend).map_err(bad_usage)?;
-        if backend.is_machine() {
+        if backend == Backend::Kubernetes {
+            return Ok(self.equip_pod(image, resources));
+        } else if backend.is_vm() {
             self.monitor(backend).await?;
         }
         let image = match image {
@@ -83,8 +88,13 @@ impl Provisions<'_> {
         image: Option<Image>,
         resources: Resources,
     ) -> Result<Equipment> {
-        let mut equipment = Equipment { backend, limits: resources.confinement(backend), image, vm: None };
-        if let Some(image) = equipment.image.as_ref().filter(|_| backend.is_machine()) {
+        if backend == Backend::Kubernetes {
+            ensure!(image.is_none(), "a pod cannot run in one of steading's own images");
+            return Ok(self.equip_pod(None, resources));
+        }
+        let mut equipment =
+            Equipment { backend, limits: resources.confinement(backend), image, vm: None, pod: None };
+        if let Some(image) = equipment.image.as_ref().filter(|_| backend.is_vm()) {
             let (monitor, kernel) = (self.monitor(backend).await?, Box::pin(self.kernel()).await?);
             self.shelf().prepare_disk(image, &self.home.account)?;
             equipment.vm = Some(Vm {
@@ -98,6 +108,20 @@ impl Provisions<'_> {
             });
         }
         Ok(equipment)
+    }
+
+    /// `image` is one that the cluster can pull.
+    pub fn equip_pod(self, image: Option<&str>, resources: Resources) -> Equipment {
+        let (backend, settings) = (Backend::Kubernetes, self.config.kubernetes.clone());
+        let pod = Pod {
+            image: image.or(settings.image.as_deref()).unwrap_or(sandbox::pod::DEFAULT_IMAGE).to_owned(),
+            settings,
+            cpus: resources.cpus.map(Into::into),
+            disk_bytes: resources.volume_bytes(),
+            record: PathBuf::new(),
+            is_taken_over: false,
+        };
+        Equipment { backend, limits: resources.confinement(backend), image: None, vm: None, pod: Some(pod) }
     }
 
     /// One of ours is built, and one that is named like a registry's is pulled.

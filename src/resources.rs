@@ -12,6 +12,8 @@ use crate::{config, project_file};
 
 const GIB: u64 = 1 << 30;
 const DEFAULT_PROCESSES: u64 = 4096;
+const POD_MEMORY: u64 = 4 * GIB;
+const POD_VOLUME: u64 = 20 * GIB;
 const LEAST_MEMORY: u64 = 16 << 20;
 const LEAST_VM_MEMORY: u64 = 192 << 20;
 const LEAST_DISK: u64 = 64 << 20;
@@ -24,7 +26,7 @@ const MOST_CPUS: u32 = 32;
 pub struct Resources {
     memory: Option<Size>,
     processes: Option<NonZeroU64>,
-    cpus: Option<NonZeroU32>,
+    pub cpus: Option<NonZeroU32>,
     disk: Option<Size>,
 }
 
@@ -43,7 +45,7 @@ impl Resources {
     }
 
     pub fn check(self, backend: Backend) -> Result<()> {
-        if backend.is_machine() {
+        if backend.is_vm() {
             let memory = self.confinement(backend).memory_bytes;
             ensure!(
                 memory >= LEAST_VM_MEMORY,
@@ -70,7 +72,11 @@ impl Resources {
     pub fn confinement(self, backend: Backend) -> Confinement {
         // Rounded, since the host's total shifts a little, and each size of machine has its own snapshot.
         let for_machine = || (8 * GIB).min(host_memory() / 2 / (GIB / 8) * (GIB / 8));
-        let default = || if backend.is_machine() { for_machine() } else { host_memory() / 4 * 3 };
+        let default = || match backend {
+            Backend::Firecracker | Backend::Qemu => for_machine(),
+            Backend::Kubernetes => POD_MEMORY,
+            Backend::Bwrap | Backend::Host => host_memory() / 4 * 3,
+        };
         Confinement {
             memory_bytes: self.memory.map_or_else(default, |Size(bytes)| bytes.max(LEAST_MEMORY)),
             processes: self.processes.map_or(DEFAULT_PROCESSES, Into::into),
@@ -80,6 +86,10 @@ impl Resources {
     pub fn cpus(self) -> u32 {
         let default = || rustix::thread::sched_getaffinity(None).map_or(1, |cpus| cpus.count().min(4));
         self.cpus.map_or_else(default, Into::into)
+    }
+
+    pub fn volume_bytes(self) -> u64 {
+        self.disk.map_or(POD_VOLUME, |Size(bytes)| bytes)
     }
 
     /// `folder` is where the disk will be.

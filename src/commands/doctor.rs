@@ -74,7 +74,12 @@ pub async fn run(home: &Home, flags: Doctor, json: bool) -> Result<u8> {
         || started
             .as_ref()
             .is_err_and(|error| Report::of(error).hint.is_some_and(|hint| hint.contains("AppArmor")));
-    let can_confine = checks.report("sandbox", Need::Required, started)?;
+    let is_in_cluster = flags.backend.unwrap_or(config.sandbox.backend) == Backend::Kubernetes;
+    let can_confine =
+        checks.report("sandbox", if is_in_cluster { Need::Optional } else { Need::Required }, started)?;
+    if is_in_cluster {
+        checks.report("pod", Need::Required, probe_pod(home, &config).await)?;
+    }
     overlays.map_or(Ok(true), |overlays| checks.report("overlays", Need::Optional, overlays))?;
     let model = config
         .model(None, &home.settings)
@@ -87,7 +92,7 @@ pub async fn run(home: &Home, flags: Doctor, json: bool) -> Result<u8> {
     }
 
     // A VMM is confined by bubblewrap too.
-    if can_confine && flags.backend.is_none_or(Backend::is_machine) {
+    if can_confine && flags.backend.is_none_or(Backend::is_vm) && !is_in_cluster {
         let (provisions, chosen) =
             (Provisions { home, config: &config }, flags.backend.unwrap_or(config.sandbox.backend));
         Machines { provisions, chosen, is_only: flags.backend.is_some(), fix: flags.fix }
@@ -159,6 +164,20 @@ async fn probe(home: &Home, config: &Config, overlays: bool) -> Result<String> {
         "a write in the sandbox went to the wrong place"
     );
     Ok(format!("{} ran a confined command in {} ms", version("bwrap")?, began.elapsed().as_millis()))
+}
+
+async fn probe_pod(home: &Home, config: &Config) -> Result<String> {
+    const ONLY_LOOPBACK: &str = r#"while read -r device _; do case $device in eth*) echo "it has $device" ;; esac; done < /proc/net/dev"#;
+    let (began, image) =
+        (Instant::now(), config.kubernetes.image.as_deref().or(config.sandbox.image.as_deref()));
+    trial(
+        home,
+        Provisions { home, config }.equip_pod(image, Resources::of(&config.sandbox)),
+        ONLY_LOOPBACK,
+        |_| (),
+    )
+    .await?;
+    Ok(format!("a pod ran a command with its network closed, in {:.1} s", began.elapsed().as_secs_f64()))
 }
 
 /// Starts a sandbox as a session would, and has it look at itself: `script` must print nothing.

@@ -1,6 +1,6 @@
 //! One loop, from its settings to the end of its sandbox. A race has several.
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
@@ -78,11 +78,27 @@ impl<'a> Attempt<'a> {
         winner: &watch::Sender<Option<String>>,
         opened: &dyn Fn(&str) -> Result<()>,
     ) -> Result<u8> {
+        let is_open = Cell::new(false);
+        let opened = |id: &str| if is_open.replace(true) { Ok(()) } else { opened(id) };
+        loop {
+            if let Some(status) = self.run_in_one_sandbox(store, winner, &opened).await? {
+                return Ok(status);
+            }
+        }
+    }
+
+    /// `None` if it is to go on in another.
+    async fn run_in_one_sandbox(
+        &mut self,
+        store: &OnceCell<Store>,
+        winner: &watch::Sender<Option<String>>,
+        opened: &dyn Fn(&str) -> Result<()>,
+    ) -> Result<Option<u8>> {
         let home = self.worker.booking().home;
         let title = self.charter.prompt.trim_start_matches(['#', ' ']).lines().next().unwrap_or("ralph");
         let title = if self.entry.order.is_single { title.to_owned() } else { format!("loop: {title}") };
         let Some((mut running, mut signals)) = self.worker.start(store, &title).await? else {
-            return Ok(status::INTERRUPTED);
+            return Ok(Some(status::INTERRUPTED));
         };
         let (id, mut outrun) = (running.session.id().to_owned(), winner.subscribe());
         let folder = home.session_folder(&id);
@@ -102,8 +118,8 @@ impl<'a> Attempt<'a> {
         let ending = match ended {
             Ok(ending) => ending,
             Err(error) if error.is::<Interrupted>() => Ending::Interrupted,
-            Err(error) if error.is::<LinkLost>() => {
-                Ending::Failed(running.lost_guest(error).await, status::FAILED)
+            Err(error) if error.is::<LinkLost>() || running.sandbox.was_evicted() => {
+                running.after_loss(error, &mut self.worker.booking_mut().evictions).await
             }
             Err(error) => Ending::Failed(error, status::FAILED),
         };
@@ -111,7 +127,7 @@ impl<'a> Attempt<'a> {
             winner.send_replace(Some(id.clone()));
         }
         // A shutdown may have ended a named sandbox first, and that is no reason to stay down.
-        if !matches!(ending, Ending::Interrupted | Ending::Failed(..)) {
+        if !matches!(ending, Ending::Interrupted | Ending::Failed(..) | Ending::Paused) {
             let _ = std::fs::remove_file(detached_mark(home, &id));
         }
         if matches!(ending, Ending::Done | Ending::Outrun) {
@@ -119,7 +135,8 @@ impl<'a> Attempt<'a> {
         }
         let _ = workspace::remove_tree(&folder.join("check"));
         background::stop_listening(&folder);
-        running.finish(ending, &mut signals, status::FAILED).await
+        let goes_on = matches!(ending, Ending::Paused);
+        running.finish(ending, &mut signals, status::FAILED).await.map(|status| (!goes_on).then_some(status))
     }
 
     /// So that `diff` and `apply` mean the winner.

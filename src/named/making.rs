@@ -17,7 +17,7 @@ use crate::home::Home;
 use crate::network::Wiring;
 use crate::person::Person;
 use crate::project_file::{ProjectFile, Repository, Standing};
-use crate::provisions::Provisions;
+use crate::provisions::{Equipment, Provisions};
 use crate::screen::{CYAN, Page};
 use crate::session::{Choices, Session, Steps, current_project};
 use crate::signals::{STOPPING, Signals};
@@ -124,7 +124,7 @@ async fn settle(
     if choices.backend == Backend::Host {
         return Err(bad_usage(problem(
             "the host back end has no named sandboxes",
-            "use bwrap, firecracker or qemu",
+            "use bwrap, firecracker, qemu or kubernetes",
         )));
     }
     flags.backend = Some(choices.backend);
@@ -136,11 +136,12 @@ async fn settle(
     let hire = |name: &String| Ok(Vendor::open(home, name)?.hire(home, config, None)?.vendor.name);
     let vendors = known.chain(&vendors).map(hire).collect::<Result<_>>()?;
     choices.needs_image |= !choices.packages.is_empty();
-    let image = choices.equip(provisions).await?.image;
+    let Equipment { image, pod, .. } = choices.equip(provisions).await?;
     let label = choices.image.clone().unwrap_or(images::DEFAULT_IMAGE.into());
     let launch = Launch {
         backend: choices.backend,
         image: image.as_ref().map(|image| (label, image.id.clone())),
+        pod_image: pod.map(|pod| pod.image),
         resources: choices.resources,
         mounts: choices.mounts.clone(),
         grants,
@@ -180,7 +181,7 @@ impl Making<'_> {
                 .storage()
                 .deliver(&visiting.sandbox.link, parcels, manifest)
                 .await
-                .context("could not copy the project into the VM")?;
+                .context("could not copy the project into the sandbox")?;
             named.storage().drop_delivered()?;
         }
         Session::beside(named.home, self.store, &named.id)?.tell_of(&filled)?;
@@ -195,6 +196,10 @@ impl Making<'_> {
         if record.image_id() != earlier.image_id() {
             record.set_up.clear();
             keep_only_homes(provisions, named, earlier, record)?;
+        }
+        // A new pod has only the workspace and the home of the one before.
+        if !is_fit && record.launch.backend == Backend::Kubernetes {
+            record.set_up.clear();
         }
         record.save(&named.state())?;
         if !is_fit {

@@ -39,6 +39,9 @@ pub struct Launch {
     pub backend: Backend,
     /// Its name, for people, and its id.
     pub image: Option<(String, String)>,
+    /// In place of that, the one that a cluster pulls.
+    #[serde(default)]
+    pub pod_image: Option<String>,
     pub resources: Resources,
     pub mounts: Vec<Mount>,
     pub grants: Grants,

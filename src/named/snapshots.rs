@@ -77,6 +77,7 @@ impl<'a> Named<'a> {
 
     pub async fn take_snapshot(&self, name: &str) -> Result<()> {
         check_name(name)?;
+        self.check_copyable()?;
         if self.shelf().join(name).exists() {
             let hint = format!("choose another name, or `steading snapshot {} {name} --rm`", self.name);
             return Err(bad_usage(problem(format!("{} has a snapshot `{name}` already", self.name), hint)));
@@ -111,6 +112,7 @@ impl<'a> Named<'a> {
 
     /// Of a snapshot, or else of the sandbox as it is, which is then up if this one is. It gets none of the ports.
     pub async fn copy(&self, store: &Store, name: &str, snapshot: Option<&str>) -> Result<Self> {
+        self.check_copyable()?;
         match Named::find(self.home, name) {
             Some(unfinished) if !unfinished.is_made() => unfinished.remove(store).await?,
             Some(_) => return Err(taken(name)),
@@ -184,6 +186,14 @@ impl<'a> Named<'a> {
     /// Removes what a killed command has left.
     pub fn clear_draft(&self) {
         self.draft();
+    }
+
+    fn check_copyable(&self) -> Result<()> {
+        let unfit = problem(
+            format!("the files of {} are in a cluster, where steading makes no copies", self.name),
+            "`steading cp` fetches them, and the cluster may have volume snapshots",
+        );
+        if self.record()?.launch.pod_image.is_some() { Err(bad_usage(unfit)) } else { Ok(()) }
     }
 
     async fn capture(&self, target: &Path) -> Result<()> {

@@ -228,7 +228,10 @@ impl Named<'_> {
     async fn spec(&self, provisions: Provisions<'_>, record: &Record) -> Result<Spec> {
         let (launch, storage) = (&record.launch, self.storage());
         let image = record.image_id().map(|id| provisions.shelf().open(id)).transpose()?;
-        let equipment = provisions.equip_with(launch.backend, image, launch.resources).await?;
+        let equipment = match &launch.pod_image {
+            Some(image) => provisions.equip_pod(Some(image), launch.resources),
+            None => provisions.equip_with(launch.backend, image, launch.resources).await?,
+        };
         let named = launch.mounts.iter().filter(|mount| mount.source.exists()).cloned();
         self.home.lasting_sandbox(equipment, &storage, &record.root, named)
     }

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use sandbox::pod::Pod;
 use sandbox::vm::Vm;
 use sandbox::{Access, Mount, Spec};
 use workspace::{Options, Planning, Project, Storage};
@@ -126,7 +127,7 @@ impl Home {
     /// A sandbox with nothing of a project in it yet.
     pub fn bare_sandbox(
         &self,
-        Equipment { backend, limits, image, vm }: Equipment,
+        Equipment { backend, limits, image, vm, pod }: Equipment,
         storage: &Storage,
     ) -> Result<Spec> {
         Ok(Spec {
@@ -146,6 +147,7 @@ impl Home {
             executables: None,
             lodger: None,
             vm: vm.map(|vm| Vm { disk: storage.disk(), ..vm }),
+            pod: pod.map(|pod| Pod { record: storage.disk(), ..pod }),
         })
     }
 }

@@ -47,13 +47,20 @@ impl Choices {
         let configured = configured.chain(own.sandbox.mounts.iter().map(|mount| mount.resolve(root, root)));
         let mounts = configured.chain(flags.mounts.iter().map(|mount| mount.resolve(here, root)));
         let mounts: Vec<Mount> = mounts.collect::<Result<_>>().map_err(bad_usage)?;
-        let image = flags.image.clone().or(own.sandbox.image.clone()).or(config.sandbox.image.clone());
+        let is_pod = backend == Backend::Kubernetes;
+        let usual = config.kubernetes.image.clone().filter(|_| is_pod).or(config.sandbox.image.clone());
+        let image = flags.image.clone().or(own.sandbox.image.clone()).or(usual);
+        let unfit = problem(
+            "`packages` cannot be added to a cluster's image",
+            "name an image that has them, or use `setup`",
+        );
+        ensure!(!is_pod || own.sandbox.packages.is_empty(), bad_usage(unfit));
         check_support(backend, flags, &mounts).map_err(bad_usage)?;
         Ok(Self {
             backend,
             mounts,
             image: image.filter(|_| backend.isolates()),
-            needs_image: backend.is_machine() || backend.isolates() && !own.sandbox.packages.is_empty(),
+            needs_image: backend.is_vm() || backend.isolates() && !own.sandbox.packages.is_empty(),
             packages: [&config.sandbox.packages[..], &own.sandbox.packages].concat(),
             resources: Resources::of(&config.sandbox).overridden_by(&own.sandbox),
             include: Self::included(config, project, flags)?,
@@ -88,7 +95,10 @@ impl Choices {
 
     /// On a first use this can take minutes, so every other input should have been checked.
     pub async fn equip(&self, provisions: Provisions<'_>) -> Result<Equipment> {
-        let image = self.image.as_deref().or(self.needs_image.then_some(DEFAULT_IMAGE));
+        let image = self
+            .image
+            .as_deref()
+            .or((self.needs_image && self.backend != Backend::Kubernetes).then_some(DEFAULT_IMAGE));
         provisions.equip_for(self.backend, image, &self.packages, self.resources).await
     }
 }
@@ -100,9 +110,13 @@ fn check_support(backend: Backend, flags: &SandboxFlags, mounts: &[Mount]) -> Re
             bail!("the host back end cannot show anything at {}", moved.target.display());
         }
     }
+    let kind = if backend.is_vm() { "VM" } else { "pod" };
     match mounts.iter().find(|mount| mount.access == Access::Writable && backend.is_machine()) {
         Some(mount) => Err(problem(
-            format!("a VM shares no folder with the host, so it cannot write to {}", mount.source.display()),
+            format!(
+                "a {kind} shares no folder with the host, so it cannot write to {}",
+                mount.source.display()
+            ),
             "files that it leaves in /output are kept; or use `--sandbox bwrap`",
         )),
         None => Ok(()),

@@ -1,6 +1,7 @@
 //! Getting a session's work out of its sandbox: at its end, or after a crash.
 
 use anyhow::{Context, Result, ensure};
+use sandbox::pod::Gone;
 use sandbox::{Sandbox, Spec};
 use store::{Event, Filter, Outcome, Work};
 use workspace::{Checkpoint, Manifest, Storage, remove_tree};
@@ -91,7 +92,7 @@ impl Session<'_> {
         if taken.is_ok() {
             sandbox.stop().await
         } else {
-            sandbox.kill().await
+            sandbox.give_up().await
         }
         for renamed in manifest.disarm_new_repositories()? {
             let renamed = renamed.display();
@@ -116,8 +117,27 @@ impl Session<'_> {
         spec.overlays = spec.image.is_some();
         spec.mounts =
             manifest.essential_mounts.iter().filter(|mount| mount.source.exists()).cloned().collect();
-        let sandbox = spec.launch()?.connect(&spec).await?;
-        self.checkpoint(sandbox, &spec, manifest).await
+        spec.pod.iter_mut().for_each(|pod| pod.is_taken_over = true);
+        match spec.launch()?.connect(&spec).await {
+            Err(error) if error.is::<Gone>() => {
+                let gone = error.root_cause();
+                self.warn(format!(
+                    "the pod is gone ({gone}), and with it what had changed since the last checkpoint"
+                ))?;
+                fs_err::write(self.set_back_mark(), "")?;
+                self.storage.checkpoint().map(Option::unwrap_or_default)
+            }
+            sandbox => self.checkpoint(sandbox?, &spec, manifest).await,
+        }
+    }
+
+    /// Whether work has been lost with a pod. It says so once.
+    pub fn is_set_back(&self) -> bool {
+        self.is_resumed && std::fs::remove_file(self.set_back_mark()).is_ok()
+    }
+
+    fn set_back_mark(&self) -> std::path::PathBuf {
+        self.storage.sandbox().with_file_name("set-back")
     }
 
     /// Where nothing has run, the work is what a resumed session had before.

@@ -31,6 +31,9 @@ use crate::signals::Signals;
 /// `timeout` and its kin signal a process and then its group. That is one request to stop, not two.
 const SAME_SIGNAL: Duration = Duration::from_millis(200);
 
+/// For one command. Then something is wrong with the cluster.
+const EVICTIONS: u32 = 10;
+
 pub struct Running<'a> {
     pub session: Session<'a>,
     pub sandbox: Sandbox,
@@ -141,7 +144,7 @@ impl<'a> Running<'a> {
             biased;
             connected = launched.connect(&spec) => connected.map_err(|error| Ending::Failed(error, failed)),
             // Any other start is over before anyone could tell.
-            () = signals.stopping(), if spec.vm.is_some() => Err(Ending::Interrupted),
+            () = signals.stopping(), if spec.backend.is_machine() => Err(Ending::Interrupted),
         };
         let mut sandbox = match connected {
             Ok(sandbox) => sandbox,
@@ -151,7 +154,7 @@ impl<'a> Running<'a> {
             }
         };
         proxy.attend(sandbox.connections.take());
-        if spec.vm.is_some() {
+        if spec.backend.is_machine() {
             let (storage, link, hidden) =
                 (session.storage.clone(), sandbox.link.clone(), spec.hidden.clone());
             filling = tokio::spawn(async move {
@@ -159,7 +162,7 @@ impl<'a> Running<'a> {
                 let named = named.iter().map(|mount| Parcel::of(mount, hidden.clone()));
                 let parcels = filled.parcels.drain(..).chain(named).collect();
                 let delivered = storage.deliver(&link, parcels, &mut filled.manifest).await;
-                delivered.context("could not copy the project into the VM").map(|()| filled)
+                delivered.context("could not copy the project into the sandbox").map(|()| filled)
             });
         }
         Ok(Some(Self {
@@ -251,6 +254,19 @@ impl<'a> Running<'a> {
         }
     }
 
+    /// How it ends after a failure of its link. After an eviction it goes on, in a new pod.
+    pub async fn after_loss(&mut self, error: anyhow::Error, evictions: &mut u32) -> Ending {
+        let error = self.lost_guest(error).await;
+        *evictions += 1;
+        if self.sandbox.was_evicted() && *evictions <= EVICTIONS {
+            let _ = self
+                .session
+                .note("the cluster has taken the pod away, so the session goes on in a new one".into());
+            return Ending::Paused;
+        }
+        Ending::Failed(error, crate::ending::status::FAILED)
+    }
+
     /// Adds what the guest said to an error that came from its death.
     pub async fn lost_guest(&mut self, error: impl Into<anyhow::Error>) -> anyhow::Error {
         let error = self.sandbox.explain(error.into()).await;
@@ -275,7 +291,7 @@ impl<'a> Running<'a> {
         };
         if let Some(filling) = self.filling.get_mut().take() {
             // Nothing has run, so there is nothing to save, and no point in finishing a delivery.
-            if spec.vm.is_some() {
+            if spec.backend.is_machine() {
                 self.sandbox.kill().await;
             }
             let _ = filling.await;

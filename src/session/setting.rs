@@ -50,7 +50,7 @@ impl Setting {
             directory: spec.directory.clone(),
             output: spec.output_inside().to_owned(),
             temporary: spec.temporary_inside(),
-            has_image: spec.image.is_some(),
+            has_image: spec.has_image(),
             has_network: !spec.network.is_sealed,
             secrets: secrets.collect(),
             search_placeholder: gate.placeholder(SEARCH_SECRET).map(str::to_owned),

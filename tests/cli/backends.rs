@@ -14,6 +14,9 @@ macro_rules! on_backends {
     (@marked firecracker $cases:tt) => {
         on_backends!(@tests firecracker [ignore = "`scripts/test-vm firecracker` runs it"] $cases);
     };
+    (@marked kubernetes $cases:tt) => {
+        on_backends!(@tests kubernetes [ignore = "`scripts/test-cluster` runs it"] $cases);
+    };
     (@marked $backend:ident $cases:tt) => {
         on_backends!(@tests $backend [cfg(test)] $cases);
     };

@@ -242,7 +242,7 @@ fn a_script_s_lines_are_turns_and_commands_in_one_sandbox(mut rig: Rig) {
     assert_holds(&requests[6].text(), &["The gist", "third"]);
 }
 
-on_backends!([bwrap, host, qemu, firecracker] a_script_s_lines_are_turns_and_commands_in_one_sandbox);
+on_backends!([bwrap, host, qemu, firecracker, kubernetes] a_script_s_lines_are_turns_and_commands_in_one_sandbox);
 
 #[test]
 fn a_script_stops_at_its_first_trouble_with_that_status() {

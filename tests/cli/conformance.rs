@@ -104,9 +104,12 @@ fn a_killed_host_takes_the_sandbox_along_and_loses_no_work(rig: Rig) {
     let mut child = start_until_output(&mut rig.script(&script));
     assert_holds(&rig.steading(&["ls"]).stdout, &["running"]);
     child.kill().and_then(|()| child.wait()).unwrap();
-    wait_until("the sandbox is gone", || sleeper(&seconds).is_none() && rig.confined_processes().is_empty());
+    let is_gone = || sleeper(&seconds).is_none() && rig.confined_processes().is_empty();
+    // A pod cannot tell this from a dropped stream, so it waits for a while.
+    wait_until("the sandbox is gone", || is_gone() || rig.flags.contains(&"kubernetes".into()));
     assert_holds(&rig.steading(&["ls"]).stdout, &["crashed"]);
     rig.apply();
+    assert!(is_gone());
     assert_eq!(rig.sh("cat file; git log -1 --format=%s"), "saved\nwork\n");
 }
 
@@ -131,7 +134,7 @@ fn programs_use_a_secret_that_they_cannot_read(rig: Rig) {
     assert_eq!(web.had_secret("authorization"), [true]);
 }
 
-on_backends!([bwrap, host, qemu, firecracker]
+on_backends!([bwrap, host, qemu, firecracker, kubernetes]
     outputs_stay_apart_and_the_exit_code_passes
     input_and_output_pass_whole_at_any_size
     signals_reach_the_program_even_while_its_input_is_full

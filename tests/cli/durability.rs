@@ -32,7 +32,7 @@ fn a_session_goes_on_with_its_files_and_commits_and_goes_back_with_them(mut rig:
     assert_eq!(rig.sh("cat a b; git log --format=%s"), "one\ntwo\nsecond\nfirst\n");
 }
 
-on_backends!([bwrap, qemu, firecracker] a_session_goes_on_with_its_files_and_commits_and_goes_back_with_them);
+on_backends!([bwrap, qemu, firecracker, kubernetes] a_session_goes_on_with_its_files_and_commits_and_goes_back_with_them);
 
 #[test]
 fn a_resumed_request_extends_the_last_one_in_every_api() {

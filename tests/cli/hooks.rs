@@ -10,7 +10,7 @@ fn hook(on: &str, command: &str, more: &str) -> String {
     format!("[[hooks]]\non = '{on}'\ncommand = {}\n{more}\n", json!(command))
 }
 
-on_backends!([bwrap, qemu, firecracker] each_runs_at_its_moment_in_the_sandbox_and_hears_what_happens);
+on_backends!([bwrap, qemu, firecracker, kubernetes] each_runs_at_its_moment_in_the_sandbox_and_hears_what_happens);
 
 fn each_runs_at_its_moment_in_the_sandbox_and_hears_what_happens(mut rig: Rig) {
     let config =

@@ -37,7 +37,7 @@ impl Rig {
     }
 }
 
-on_backends!([bwrap, host, qemu, firecracker] a_loop_works_through_its_plan_to_a_passing_check);
+on_backends!([bwrap, host, qemu, firecracker, kubernetes] a_loop_works_through_its_plan_to_a_passing_check);
 
 fn a_loop_works_through_its_plan_to_a_passing_check(mut rig: Rig) {
     rig.ralph("", "- [ ] a\n- [ ] b\n");

@@ -39,6 +39,7 @@ mod page;
 mod page_guards;
 mod plans;
 mod plugins;
+mod pods;
 mod provisions;
 mod real_plugins;
 mod real_vendors;

@@ -101,7 +101,7 @@ fn real_clients_reach_it_over_ssh(rig: Rig) {
     }
 }
 
-on_backends!([bwrap, qemu, firecracker]
+on_backends!([bwrap, qemu, firecracker, kubernetes]
     work_goes_both_ways_again_and_again_and_neither_side_s_is_overwritten
     real_clients_reach_it_over_ssh
 );

@@ -32,7 +32,7 @@ fn nothing_changes_until_a_plan_is_accepted(mut rig: Rig) {
     assert_eq!(rig.sh("cat README; git status --short"), "hello\nlate\n M README\n");
 }
 
-on_backends!([bwrap, qemu, firecracker] nothing_changes_until_a_plan_is_accepted);
+on_backends!([bwrap, qemu, firecracker, kubernetes] nothing_changes_until_a_plan_is_accepted);
 
 #[test]
 fn a_write_to_the_outside_waits_for_the_plan_too() {

@@ -69,7 +69,14 @@ impl Rig {
     }
 
     /// Runs `exec` and `run` on this back end. A VM gets the kernel and images that `scripts/test-vm` made.
-    pub fn on(self, backend: &str) -> Self {
+    pub fn on(mut self, backend: &str) -> Self {
+        if backend == "kubernetes" {
+            self.set(
+                "KUBECONFIG",
+                std::env::var_os("KUBECONFIG").expect("scripts/test-cluster runs this test"),
+            );
+            return self.with_flags(&["--sandbox", backend, "--image", "steading-test:1"]);
+        }
         if !matches!(backend, "qemu" | "firecracker") {
             return self.with_flags(&["--sandbox", backend]);
         }

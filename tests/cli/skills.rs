@@ -24,7 +24,7 @@ fn only_a_skill_s_description_is_in_the_prompt_and_each_turn_has_its_latest_file
     assert_holds(&rig.results().concat(), &["Run go.sh", "/steading/skills/deploy]", "shipped", "revised"]);
 }
 
-on_backends!([bwrap, qemu, firecracker] only_a_skill_s_description_is_in_the_prompt_and_each_turn_has_its_latest_files);
+on_backends!([bwrap, qemu, firecracker, kubernetes] only_a_skill_s_description_is_in_the_prompt_and_each_turn_has_its_latest_files);
 
 #[test]
 fn a_skill_as_people_save_it_works_and_a_broken_one_is_named_and_spares_the_rest() {

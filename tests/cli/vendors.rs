@@ -17,7 +17,7 @@ fn with_claude(script: &str, answers: Vec<Answer>) -> (Rig, Server) {
     (rig, server)
 }
 
-on_backends!([bwrap, host, qemu, firecracker] an_agent_of_the_user_s_own_has_its_model_and_no_key);
+on_backends!([bwrap, host, qemu, firecracker, kubernetes] an_agent_of_the_user_s_own_has_its_model_and_no_key);
 
 fn an_agent_of_the_user_s_own_has_its_model_and_no_key(mut rig: Rig) {
     let server = rig.model("openai", "", vec![say("LOOP_COMPLETE")]);

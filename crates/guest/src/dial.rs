@@ -28,7 +28,7 @@ pub(crate) fn relay(mut answer: BufReader<TcpStream>) -> Result<()> {
 }
 
 /// Not `io::copy`: it would splice, which keeps a pipe locked while it waits for the socket.
-fn pass(source: &mut impl BufRead, sink: &mut impl Write) -> io::Result<()> {
+pub(crate) fn pass(source: &mut impl BufRead, sink: &mut impl Write) -> io::Result<()> {
     while let piece @ [_, ..] = source.fill_buf()? {
         sink.write_all(piece)?;
         let length = piece.len();

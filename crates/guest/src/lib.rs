@@ -3,6 +3,7 @@
 
 mod commits;
 mod dial;
+mod door;
 mod exec;
 mod executables;
 mod files;
@@ -10,6 +11,7 @@ mod furnishing;
 mod jobs;
 mod machine;
 mod network;
+mod pod;
 mod processes;
 mod seccomp;
 mod sftp;
@@ -54,10 +56,18 @@ pub fn main(arguments: &[String]) -> Result<()> {
     if arguments == [SFTP_COMMAND] {
         return on_runtime(sftp::serve());
     }
+    // It could not write its own map of users afterwards.
+    if let [job, patience] = arguments
+        && job == wire::pod::SANDBOX_COMMAND
+    {
+        return pod::main(patience);
+    }
     // Commands run as the same user. This keeps them from tracing us or borrowing our descriptors.
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     match arguments.split_first().map(|(job, rest)| (job.as_str(), rest)) {
         Some((wire::process::DIAL_COMMAND, [port])) => return dial::main(port),
+        Some((wire::pod::DOOR_COMMAND, [])) => return pod::relay(),
+        Some((wire::pod::HOLD_COMMAND, [])) => return pod::hold(),
         Some((ssh::COMMAND, rest)) => return ssh::main(rest),
         Some((MODPROBE_COMMAND, rest)) => return machine::modules::modprobe(rest),
         Some((INIT_COMMAND, [transport, rest @ ..])) => return machine::main(transport, rest),
@@ -109,6 +119,9 @@ fn renew(guest: &Guest, link: Link, mut setup: Setup) -> Result<Vec<String>> {
     setup.machine.as_ref().map_or(Ok(()), machine::become_own)?;
     let mut furnishing = Furnishing::default();
     setup.image.iter().for_each(|image| furnishing.add(image));
+    if setup.pod.is_some() {
+        pod::add_variables(&mut setup);
+    }
     guest.network.renew(link, &setup);
     network::add_variables(&mut setup, guest.proxy);
     guest.processes.environment.replace(setup.environment);
@@ -120,10 +133,13 @@ async fn set_up(
     mut setup: Setup,
     furnished: Option<Furnishing>,
 ) -> Result<(Rc<Guest>, Vec<String>)> {
+    if let Some(volume) = setup.pod.clone() {
+        pod::set_up(&volume, &mut setup)?;
+    }
     match &setup.machine {
         Some(machine) => machine::become_own(machine).and_then(|()| machine::add_folders(machine))?,
         None if setup.confinement.is_some() => {
-            seccomp::install(setup.image.is_some()).context("could not install the system call filter")?
+            seccomp::install(&setup).context("could not install the system call filter")?
         }
         None => {}
     }

@@ -1,12 +1,11 @@
 //! The guest as the first process of a virtual machine. No image needs an init system of its own.
 
-mod door;
 pub(crate) mod modules;
 mod root;
 pub(crate) mod upkeep;
 
 use std::io::Write;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd};
 use std::path::Path;
 use std::time::UNIX_EPOCH;
 
@@ -14,12 +13,10 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::{Resource, Rlimit};
 use rustix::system::RebootCommand;
 use rustix::time::{ClockId, Timespec};
-use tokio::sync::mpsc;
-use wire::lifeline::Lifeline;
-use wire::machine::{Machine, NO_LIFELINE, ON_IMAGE, REHEARSE};
+use wire::machine::{DISK, Machine, NO_LIFELINE, ON_IMAGE, REHEARSE};
 
-use self::door::Door;
-pub(crate) use self::root::{DISK, make_read_only};
+pub(crate) use self::root::{back_with_disk, make_read_only};
+use crate::door::{self, Door};
 use crate::furnishing::Furnishing;
 
 /// From linux/random.h.
@@ -58,41 +55,11 @@ fn run(transport: &str, more: &[String]) -> Result<()> {
                 (NO_LIFELINE, link) => {
                     crate::serve(door::both_ways(link)?, Some(furnished.clone()), &mut guest).await?
                 }
-                first => return serve_lifelines(door, first, furnished).await,
+                first => return door.serve_lifelines(Some(first), furnished, None).await,
             }
         }
         Ok(())
     })
-}
-
-/// A connection for the same lifeline goes on where the last one stopped. Any other is a new host's.
-async fn serve_lifelines(
-    door: Door,
-    (mut number, mut link): (u64, OwnedFd),
-    furnished: Furnishing,
-) -> Result<()> {
-    let ((caller, mut calls), mut guest) = (mpsc::channel(1), None);
-    std::thread::spawn(move || while door.open().map_or(true, |call| caller.blocking_send(call).is_ok()) {});
-    loop {
-        let (mut lifeline, end) = Lifeline::new();
-        let carrying = async {
-            loop {
-                let (connection, next) = (door::both_ways(link)?, calls.recv());
-                let next = tokio::select! {
-                    next = next => next,
-                    never = async { drop(lifeline.carry(connection).await); std::future::pending().await } => never,
-                };
-                match next.context("the host can no longer connect")? {
-                    (same, next) if same == number => link = next,
-                    other => return anyhow::Ok(other),
-                }
-            }
-        };
-        (number, link) = tokio::select! {
-            other = carrying => other?,
-            served = crate::serve(end, Some(furnished.clone()), &mut guest) => return served,
-        };
-    }
 }
 
 /// Does once what every clone is about to do, so that they find it cached, and share it.

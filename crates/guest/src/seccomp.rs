@@ -59,9 +59,13 @@ const CHANGING_OWNERS: &[libc::c_long] = &[
 type Rules = BTreeMap<i64, Vec<SeccompRule>>;
 
 /// Also forbids new privileges. Every later thread and process inherits both.
-pub(crate) fn install(is_in_image: bool) -> Result<()> {
+pub(crate) fn install(setup: &wire::Setup) -> Result<()> {
     let always = |calls: &[libc::c_long]| calls.iter().map(|&call| (call, Vec::new())).collect::<Rules>();
     let mut forbidden = always(FORBIDDEN);
+    // There the guest seals what is delivered. No command has the capability for it.
+    if setup.pod.is_some() {
+        forbidden.remove(&libc::SYS_mount);
+    }
 
     let new_user_namespace = libc::CLONE_NEWUSER as u64;
     for call in [libc::SYS_clone, libc::SYS_unshare] {
@@ -78,7 +82,7 @@ pub(crate) fn install(is_in_image: bool) -> Result<()> {
 
     apply(forbidden, libc::EPERM)?;
     apply(always(ABSENT), libc::ENOSYS)?;
-    if is_in_image {
+    if setup.image.is_some() {
         apply(always(CHANGING_OWNERS), 0)?;
     }
     #[cfg(target_arch = "x86_64")]

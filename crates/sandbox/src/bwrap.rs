@@ -45,7 +45,7 @@ pub(crate) fn program(account: &Account) -> Result<PathBuf> {
 }
 
 pub(crate) fn guest_command(spec: &Spec) -> Vec<String> {
-    if spec.image.is_some() {
+    if spec.has_image() {
         Kit::new(&spec.guest).command
     } else {
         vec![GUEST_INSIDE.into(), GUEST_COMMAND.into()]

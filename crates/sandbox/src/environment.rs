@@ -107,7 +107,7 @@ pub(crate) fn variables(spec: &Spec) -> Vec<(OsString, OsString)> {
     let account = &spec.account;
     let temporary = spec.temporary_inside();
     let mut variables: Vec<(&str, &Path)> = vec![
-        ("HOME", if spec.image.is_some() { wire::system::IMAGE_HOME.as_ref() } else { &account.home }),
+        ("HOME", if spec.has_image() { wire::system::IMAGE_HOME.as_ref() } else { &account.home }),
         ("PWD", &spec.directory),
         ("TMPDIR", &temporary),
         ("STEADING_OUTPUT", spec.output_inside()),
@@ -130,6 +130,8 @@ pub(crate) fn variables(spec: &Spec) -> Vec<(OsString, OsString)> {
     let paths = variables.into_iter().map(|(name, value)| (name.into(), value.into()));
     let mut all: BTreeMap<OsString, OsString> = match &spec.image {
         Some(image) => of_image(image, spec),
+        // Only the guest knows what else the image sets.
+        None if spec.has_image() => ["USER", "LOGNAME"].map(|name| (name.into(), "root".into())).into(),
         None => of_host(account),
     };
     all.extend(paths.chain(texts.map(|(name, value)| (name.into(), value.into()))));

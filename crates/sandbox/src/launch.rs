@@ -13,6 +13,7 @@ use tokio::net::TcpListener;
 use tokio::net::unix::pipe;
 use tokio::time::timeout;
 use wire::link::{Incoming, Link, Side};
+use wire::pod::Volume;
 use wire::{Open, Setup, frame, limits};
 
 use crate::bwrap::Maker;
@@ -20,7 +21,7 @@ use crate::namespaces::Namespaces;
 use crate::running::Body;
 use crate::spawn::{CommandLine, Process};
 use crate::tether::Tether;
-use crate::{Backend, GUEST_COMMAND, NoOverlays, Sandbox, Spec, bwrap, environment, image, vm};
+use crate::{Backend, GUEST_COMMAND, NoOverlays, Sandbox, Spec, bwrap, environment, image, pod, vm};
 
 /// What can be done before a sandbox's mounts, directory and network are known.
 pub struct Prepared(Preparation);
@@ -29,6 +30,7 @@ enum Preparation {
     None,
     Network(io::Result<(Namespaces, TcpListener)>),
     Machine(Booting),
+    Pod,
 }
 
 pub struct Launched(Starting);
@@ -36,6 +38,7 @@ pub struct Launched(Starting);
 enum Starting {
     Child(Child),
     Machine(Booting),
+    Pod,
 }
 
 type Booting = MaybeDone<LocalBoxFuture<'static, Result<vm::Started>>>;
@@ -53,6 +56,7 @@ impl Prepared {
     pub fn launch(self, spec: &Spec) -> Result<Launched> {
         let child = match self.0 {
             Preparation::Machine(booting) => return Ok(Launched(Starting::Machine(booting))),
+            Preparation::Pod => return Ok(Launched(Starting::Pod)),
             Preparation::None => spec.spawn(None, None),
             Preparation::Network(Ok((namespaces, listener))) => spec.spawn(Some(&namespaces), Some(listener)),
             Preparation::Network(Err(error)) => Err(NoOverlays(error).into()),
@@ -75,7 +79,9 @@ impl Spec {
 
     /// Call it, and what follows, on the main thread: the sandbox dies with the thread that started it.
     pub fn prepare(&self) -> Prepared {
-        Prepared(if self.backend.is_machine() {
+        Prepared(if self.pod.is_some() {
+            Preparation::Pod
+        } else if self.backend.is_vm() {
             let spec = self.clone();
             let mut booting = maybe_done(async move { vm::start(&spec).await }.boxed_local());
             // That gets as far as starting the VMM.
@@ -131,8 +137,9 @@ impl Spec {
             forwarded: self.network.forwarded.clone(),
             proxy_port: listener.map(TcpListener::local_addr).transpose()?.map(|address| address.port()),
             guest: self.guest_command(),
-            image: self.image.is_some().then(|| image::setup(self)),
-            machine: self.backend.is_machine().then(|| vm::identity(self)).transpose()?,
+            image: self.has_image().then(|| image::setup(self)),
+            machine: self.backend.is_vm().then(|| vm::identity(self)).transpose()?,
+            pod: self.pod.as_ref().map(|_| Volume { folders: self.folders(), has_home: self.is_lasting }),
             executables: self.executables.clone(),
         };
         Ok(frame::receive(&mut link.request(&Open::Setup(setup)).await?).await?)
@@ -151,6 +158,11 @@ impl Launched {
                 let (monitor, (link, incoming)) = started.context(could_not_start(spec.backend))?;
                 monitor.process.tether.iter().for_each(Tether::release);
                 (Body::Machine(monitor), Ok((link, incoming, None)))
+            }
+            Starting::Pod => {
+                let (tenant, (link, incoming)) =
+                    Box::pin(pod::start(spec)).await.context(could_not_start(spec.backend))?;
+                (Body::Pod(Box::new(tenant)), Ok((link, incoming, None)))
             }
         };
         let setting_up = async {
@@ -195,6 +207,7 @@ fn could_not_start(backend: Backend) -> &'static str {
         Backend::Bwrap => "could not start the bubblewrap sandbox",
         Backend::Firecracker => "could not start the Firecracker VM",
         Backend::Qemu => "could not start the QEMU VM",
+        Backend::Kubernetes => "could not start the pod",
         Backend::Host => "could not start the guest",
     }
 }

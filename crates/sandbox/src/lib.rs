@@ -11,6 +11,7 @@ mod namespaces;
 mod network;
 mod overlay;
 mod package_store;
+pub mod pod;
 mod reuse;
 mod running;
 pub mod secret_files;
@@ -46,18 +47,20 @@ pub enum Backend {
     Bwrap,
     Firecracker,
     Qemu,
+    Kubernetes,
     /// No isolation at all.
     Host,
 }
 
 impl Backend {
-    pub const ALL: [Self; 4] = [Self::Bwrap, Self::Firecracker, Self::Qemu, Self::Host];
+    pub const ALL: [Self; 5] = [Self::Bwrap, Self::Firecracker, Self::Qemu, Self::Kubernetes, Self::Host];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Bwrap => "bwrap",
             Self::Firecracker => "firecracker",
             Self::Qemu => "qemu",
+            Self::Kubernetes => "kubernetes",
             Self::Host => "host",
         }
     }
@@ -68,6 +71,10 @@ impl Backend {
 
     /// Such a back end has no mounts. Their content is delivered over the link.
     pub fn is_machine(self) -> bool {
+        self.is_vm() || self == Self::Kubernetes
+    }
+
+    pub fn is_vm(self) -> bool {
         matches!(self, Self::Firecracker | Self::Qemu)
     }
 }
@@ -116,6 +123,7 @@ pub struct Spec {
     /// Without one, the system and the toolchains are the host's.
     pub image: Option<Image>,
     pub vm: Option<vm::Vm>,
+    pub pod: Option<pod::Pod>,
     /// It starts again and again on the same files, and outlasts the commands that use it.
     pub is_lasting: bool,
     /// With a list, no other program can be started.
@@ -134,6 +142,19 @@ pub struct Lodger {
 }
 
 impl Spec {
+    /// Whether its system is an image's, be that one of ours or the cluster's.
+    pub fn has_image(&self) -> bool {
+        self.image.is_some() || self.pod.is_some()
+    }
+
+    /// The folders among its mounts, outer ones first.
+    pub(crate) fn folders(&self) -> Vec<std::ffi::OsString> {
+        let mut folders: Vec<_> =
+            self.mounts.iter().filter(|mount| mount.source.is_dir()).map(|mount| &mount.target).collect();
+        folders.sort();
+        folders.into_iter().map(Into::into).collect()
+    }
+
     /// As the guest sees it.
     pub fn temporary_inside(&self) -> PathBuf {
         if self.backend.isolates() { "/tmp".into() } else { self.folder.join("tmp") }

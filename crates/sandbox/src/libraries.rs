@@ -4,6 +4,10 @@ use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use anyhow::Result;
+use elf::ElfStream;
+use elf::endian::AnyEndian;
+use elf::segment::ProgramHeader;
 use wire::machine::TOOLS;
 
 use crate::GUEST_COMMAND;
@@ -25,6 +29,15 @@ pub(crate) fn loaded() -> Vec<(PathBuf, Role)> {
     // Neither the executable nor the kernel's own library has a path.
     found.retain(|(path, _)| path.is_absolute());
     found
+}
+
+/// The rest of the file can be a hundred megabytes of debugging information.
+pub(crate) fn loaded_length(program: &Path) -> Result<u64> {
+    Ok(segments(program)?.iter().map(|segment| segment.p_offset + segment.p_filesz).max().unwrap_or(0))
+}
+
+pub(crate) fn segments(program: &Path) -> Result<Vec<ProgramHeader>> {
+    Ok(ElfStream::<AnyEndian, _>::open_stream(fs_err::File::open(program)?)?.segments().clone())
 }
 
 #[derive(PartialEq)]

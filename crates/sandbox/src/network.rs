@@ -50,10 +50,10 @@ impl Spec {
 
     /// As the guest sees it.
     pub(crate) fn bundle_file(&self) -> PathBuf {
-        match (&self.image, self.backend.isolates()) {
-            (Some(_), _) => IMAGE_BUNDLE.into(),
-            (None, true) => BUNDLES[0].into(),
-            (None, false) => self.folder.join("roots.pem"),
+        match (self.has_image(), self.backend.isolates()) {
+            (true, _) => IMAGE_BUNDLE.into(),
+            (false, true) => BUNDLES[0].into(),
+            (false, false) => self.folder.join("roots.pem"),
         }
     }
 }

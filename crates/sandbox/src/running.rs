@@ -13,6 +13,7 @@ use wire::link::{Incoming, Link, Stream};
 use wire::process::{Command, Exit, Id};
 use wire::{Ack, Open, frame, limits};
 
+use crate::pod::Tenant;
 use crate::spawn::Process;
 use crate::tether::Tether;
 use crate::vm::{Logs, Monitor};
@@ -34,6 +35,7 @@ pub struct Sandbox {
 pub(crate) enum Body {
     Process(Process),
     Machine(Monitor),
+    Pod(Box<Tenant>),
     /// Another process owns it, and passes our streams on.
     Elsewhere,
 }
@@ -123,6 +125,7 @@ impl Sandbox {
         match &self.body {
             Body::Process(process) => process.wait().await,
             Body::Machine(monitor) if !monitor.is_parked() => monitor.process.wait().await,
+            Body::Pod(tenant) => drop(tenant.ended().await),
             _ => std::future::pending().await,
         }
     }
@@ -182,7 +185,7 @@ impl Sandbox {
     pub fn logs(&self) -> Logs {
         match &self.body {
             Body::Machine(monitor) => monitor.logs.clone(),
-            Body::Process(_) | Body::Elsewhere => Logs::default(),
+            Body::Process(_) | Body::Pod(_) | Body::Elsewhere => Logs::default(),
         }
     }
 
@@ -202,12 +205,27 @@ impl Sandbox {
     pub async fn kill(&mut self) {
         self.body.kill().await;
     }
+
+    /// The same, for one whose files a new sandbox is to look at. A pod has them, so it stays.
+    pub async fn give_up(&mut self) {
+        if !matches!(self.body, Body::Pod(_)) {
+            self.kill().await;
+        }
+    }
+
+    /// Whether the cluster has taken its pod away, so that a new one may well work.
+    pub fn was_evicted(&self) -> bool {
+        matches!(&self.body, Body::Pod(tenant) if tenant.was_evicted())
+    }
 }
 
 impl Body {
     pub(crate) async fn explain(&mut self, error: anyhow::Error) -> anyhow::Error {
         match self {
             Self::Elsewhere => error,
+            Self::Pod(tenant) => {
+                timeout(LAST_WORDS_TIMEOUT, tenant.ended()).await.map_or(error, anyhow::Error::msg)
+            }
             Self::Process(process) => {
                 let mut words = Vec::new();
                 let mut errors = (&mut process.errors).take(LAST_WORDS_BYTES);
@@ -228,6 +246,7 @@ impl Body {
     pub(crate) async fn kill(&mut self) {
         match self {
             Self::Elsewhere => {}
+            Self::Pod(tenant) => tenant.leave().await,
             Self::Process(process) => process.kill().await,
             Self::Machine(monitor) => monitor.end().await,
         }

@@ -95,10 +95,7 @@ pub(crate) async fn start(spec: &Spec) -> Result<Started> {
 pub(crate) fn identity(spec: &Spec) -> Result<Machine> {
     let mut seed = [0; 32];
     rustix::rand::getrandom(&mut seed, GetRandomFlags::empty())?;
-    let mut folders: Vec<_> =
-        spec.mounts.iter().filter(|mount| mount.source.is_dir()).map(|mount| &mount.target).collect();
-    folders.sort();
-    Ok(Machine { time: SystemTime::now(), seed, folders: folders.into_iter().map(Into::into).collect() })
+    Ok(Machine { time: SystemTime::now(), seed, folders: spec.folders() })
 }
 
 /// That it opens does not mean that a guest will boot.

@@ -11,6 +11,7 @@ pub mod link;
 pub mod machine;
 pub mod network;
 pub mod path;
+pub mod pod;
 pub mod process;
 pub mod system;
 
@@ -102,6 +103,7 @@ pub struct Setup {
     /// Set where the root is an image's, and commands run as its root user.
     pub image: Option<ImageSetup>,
     pub machine: Option<machine::Machine>,
+    pub pod: Option<pod::Volume>,
     /// With a list, no other program can be started.
     pub executables: Option<Vec<String>>,
 }

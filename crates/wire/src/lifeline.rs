@@ -2,6 +2,7 @@
 //! it again on the next connection, so a link on top of it never learns of the gap.
 
 use std::io;
+use std::time::Duration;
 
 use bytes::{Buf, BufMut, BytesMut};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream};
@@ -10,6 +11,8 @@ use crate::limits::{CHUNK_BYTES, UNCONFIRMED_BYTES};
 
 /// How many bytes the sender has passed on, and how many of its own follow.
 const HEADER_BYTES: usize = 12;
+/// After this many pulses of our own with nothing heard, the connection counts as failed.
+const SILENT_PULSES: u32 = 4;
 
 pub struct Lifeline {
     local: DuplexStream,
@@ -17,19 +20,21 @@ pub struct Lifeline {
     /// Counts of bytes: ours that the other side has passed on, and theirs that we have.
     confirmed: u64,
     delivered: u64,
+    /// For a connection that can fail without a word, as one over a network can.
+    pub pulse: Option<Duration>,
 }
 
 impl Lifeline {
     /// Also returns the end that a link is to use.
     pub fn new() -> (Self, DuplexStream) {
         let (local, end) = tokio::io::duplex(4 * CHUNK_BYTES);
-        (Self { local, unconfirmed: BytesMut::new(), confirmed: 0, delivered: 0 }, end)
+        (Self { local, unconfirmed: BytesMut::new(), confirmed: 0, delivered: 0, pulse: None }, end)
     }
 
     /// Returns once our end is closed, and fails when the connection does. Either way, or if it is dropped,
     /// nothing is lost.
     pub async fn carry(&mut self, mut connection: impl AsyncRead + AsyncWrite + Unpin) -> io::Result<()> {
-        let Self { local, unconfirmed, confirmed, delivered } = self;
+        let Self { local, unconfirmed, confirmed, delivered, pulse } = self;
         let mut confirm = |unconfirmed: &mut BytesMut, count: u64| {
             let more = count.checked_sub(*confirmed).filter(|more| *more <= unconfirmed.len() as u64);
             let more = more.ok_or_else(|| invalid("it confirmed bytes that were never sent"))? as usize;
@@ -37,8 +42,12 @@ impl Lifeline {
             *confirmed = count;
             io::Result::Ok(more)
         };
+        let period = pulse.unwrap_or(Duration::from_hours(24));
         connection.write_u64(*delivered).await?;
-        confirm(unconfirmed, connection.read_u64().await?)?;
+        confirm(unconfirmed, tokio::time::timeout(period * SILENT_PULSES, connection.read_u64()).await??)?;
+        let mut beats = tokio::time::interval_at(tokio::time::Instant::now() + period, period);
+        beats.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        let (mut is_due, mut silent) = (false, 0);
 
         let ((mut from_far, mut to_far), (mut from_local, mut to_local)) =
             (tokio::io::split(connection), tokio::io::split(local));
@@ -47,7 +56,9 @@ impl Lifeline {
         loop {
             let chunk = &unconfirmed[sent..unconfirmed.len().min(sent + CHUNK_BYTES)];
             if outgoing.is_empty()
-                && (!chunk.is_empty() || *delivered - reported > UNCONFIRMED_BYTES as u64 / 4)
+                && (std::mem::take(&mut is_due)
+                    || !chunk.is_empty()
+                    || *delivered - reported > UNCONFIRMED_BYTES as u64 / 4)
             {
                 outgoing.put_u64(*delivered);
                 outgoing.put_u32(chunk.len() as u32);
@@ -67,8 +78,13 @@ impl Lifeline {
                 read = from_local.read_buf(&mut spare), if room > 0 => if read? == 0 {
                     return Ok(());
                 },
-                read = from_far.read_buf(&mut incoming) => if read? == 0 {
-                    return Err(io::ErrorKind::UnexpectedEof.into());
+                read = from_far.read_buf(&mut incoming) => match read? {
+                    0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+                    _ => silent = 0,
+                },
+                _ = beats.tick(), if pulse.is_some() => match silent {
+                    SILENT_PULSES => return Err(io::ErrorKind::TimedOut.into()),
+                    _ => (is_due, silent) = (true, silent + 1),
                 },
             }
             while let Some(mut header) = incoming.get(..HEADER_BYTES) {

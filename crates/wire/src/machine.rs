@@ -9,6 +9,8 @@ use crate::checkpoint::Stamp;
 
 /// The guest, and what it needs in order to run in any image.
 pub const TOOLS: &str = "/run/steading/tools";
+/// Where the machine's own disk is mounted, or the pod's volume.
+pub const DISK: &str = "/run/steading/disk";
 /// In the initramfs: the modules that lead to the disks and the link, to be loaded in the order of their names.
 pub const BOOT_MODULES: &str = "/modules";
 /// On the disk of modules. Each line is a name or alias, and then the modules to load for it, in order.

@@ -88,6 +88,12 @@ pub struct Planning {
     scan: JoinHandle<Result<Contents>>,
 }
 
+impl Options {
+    fn has_image(&self) -> bool {
+        self.image.is_some() || self.backend.is_machine()
+    }
+}
+
 impl Planning {
     pub fn start(project: &Project, options: Options) -> Self {
         let root = project.root.clone();
@@ -133,7 +139,7 @@ impl Plan {
             );
             in_place::prepare(&mut plan)?;
         } else if plan.options.backend.isolates() {
-            if plan.options.image.is_some() {
+            if plan.options.has_image() {
                 let is_machine = plan.options.backend.is_machine();
                 let reason = |folder: &RelativePath| {
                     Some((folder.clone(), dependencies::why_out(&plan.root.join(folder), is_machine)?))
@@ -293,7 +299,7 @@ impl Plan {
         let compiled = below
             .compiled
             .iter()
-            .filter(|_| self.options.image.is_some())
+            .filter(|_| self.options.has_image())
             .map(|folder| (folder, dependencies::COMPILED));
         let reasons = self.left_out.iter().map(|(folder, reason)| (folder, *reason)).chain(compiled);
         let to_install = reasons.map(|(folder, reason)| format!("{folder}/ ({reason})")).collect();

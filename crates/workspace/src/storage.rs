@@ -39,7 +39,7 @@ impl Storage {
         self.workspace().join("output")
     }
 
-    /// A virtual machine's own disk, which holds its workspace.
+    /// A virtual machine's own disk, which holds its workspace. For a pod, the record of where that is.
     pub fn disk(&self) -> PathBuf {
         self.workspace().join("disk")
     }

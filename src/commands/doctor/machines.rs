@@ -47,7 +47,7 @@ impl Machines<'_> {
         if self.chosen == Backend::Qemu || !self.is_only && home.account.find(arch::QEMU).is_some() {
             candidates.push(Backend::Qemu);
         }
-        let shared = if self.chosen.is_machine() { Need::Required } else { Need::Optional };
+        let shared = if self.chosen.is_vm() { Need::Required } else { Need::Optional };
         if candidates.is_empty() {
             return Ok(());
         }

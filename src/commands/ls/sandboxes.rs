@@ -53,7 +53,7 @@ pub async fn all(home: &Home, store: &Store) -> Result<Vec<Listing>> {
 async fn describe(named: &Named<'_>, store: &Store) -> Result<Listing> {
     let (state, launch) = (named.state_in(store)?, named.record().ok().map(|record| record.launch));
     let status = tokio::time::timeout(PATIENCE, named.status()).await.ok().and_then(Result::ok);
-    let machine = launch.as_ref().filter(|launch| launch.backend.is_machine()).map(|launch| launch.resources);
+    let machine = launch.as_ref().filter(|launch| launch.backend.is_vm()).map(|launch| launch.resources);
     Ok(Listing {
         name: named.name.clone(),
         id: named.id.clone(),

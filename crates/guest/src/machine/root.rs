@@ -6,12 +6,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use rustix::mount::{self, MountFlags};
-use wire::machine::{IMAGE_LABEL, MODULES_LABEL, OWN_LABEL, TOOLS};
+use wire::machine::{DISK, IMAGE_LABEL, MODULES_LABEL, OWN_LABEL, TOOLS};
 
 use super::modules;
 
-/// The machine's own disk, without the overlay.
-pub(crate) const DISK: &str = "/run/steading/disk";
 /// Where an ext4 file system keeps its label.
 const LABEL_OFFSET: u64 = 1024 + 120;
 /// Container engines mount overlays here, which cannot stand on another overlay.
@@ -75,7 +73,7 @@ fn keep_only_homes_unless_on(image: &str) -> Result<()> {
     Ok(fs_err::write(NOTE, image)?)
 }
 
-pub(super) fn back_with_disk(folder: &Path) -> Result<()> {
+pub(crate) fn back_with_disk(folder: &Path) -> Result<()> {
     // Flat, so that no folder's content shows in another.
     let source = format!("{DISK}/{}", wire::system::flat_name(folder));
     fs_err::create_dir_all(&source)?;
@@ -83,7 +81,10 @@ pub(super) fn back_with_disk(folder: &Path) -> Result<()> {
 }
 
 pub(crate) fn make_read_only(path: &Path) -> Result<()> {
-    let seal = || mount::mount_remount(path, MountFlags::BIND | MountFlags::RDONLY, "");
+    // In a user namespace, the flags that it has cannot be taken off.
+    let locked = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+    let flags = MountFlags::from_bits_truncate(rustix::fs::statvfs(path)?.f_flag.bits() as u32) & locked;
+    let seal = || mount::mount_remount(path, MountFlags::BIND | MountFlags::RDONLY | flags, "");
     // That fails unless it is a mount already.
     seal()
         .or_else(|_| mount::mount_bind(path, path).and_then(|()| seal()))

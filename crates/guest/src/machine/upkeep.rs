@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::DISK;
+use wire::machine::DISK;
 
 const FLUSH_PERIOD: Duration = Duration::from_millis(200);
 /// Flushing takes at most one part in this many of the time, once it has used up its head start.

@@ -8,13 +8,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use cpio::newc::{Builder, ModeFileType};
-use elf::ElfStream;
-use elf::endian::AnyEndian;
-use elf::segment::ProgramHeader;
 use wire::machine::{BOOT_MODULES, MODPROBE_COMMAND, TOOLS};
 
 use super::Kernel;
-use crate::libraries::Kit;
+use crate::libraries::{Kit, loaded_length, segments};
 
 struct Archive {
     sink: BufWriter<File>,
@@ -24,9 +21,7 @@ struct Archive {
 pub(super) fn write(file: File, kit: &Kit, kernel: &Kernel) -> Result<()> {
     let mut archive = Archive { sink: BufWriter::new(file), folders: BTreeSet::new() };
     for (source, target) in &kit.files {
-        // Only what is loaded: the rest can be a hundred megabytes of debugging information.
-        let length = segments(source)?.iter().map(|segment| segment.p_offset + segment.p_filesz).max();
-        archive.add(target, fs_err::File::open(source)?, length.unwrap_or(0))?;
+        archive.add(target, fs_err::File::open(source)?, loaded_length(source)?)?;
     }
     for module in fs_err::read_dir(kernel.boot_modules())? {
         let module = module?;
@@ -45,10 +40,6 @@ pub(super) fn write(file: File, kit: &Kit, kernel: &Kernel) -> Result<()> {
 pub(super) fn is_static(program: &Path) -> bool {
     segments(program)
         .is_ok_and(|segments| segments.iter().all(|segment| segment.p_type != elf::abi::PT_INTERP))
-}
-
-fn segments(program: &Path) -> Result<Vec<ProgramHeader>> {
-    Ok(ElfStream::<AnyEndian, _>::open_stream(fs_err::File::open(program)?)?.segments().clone())
 }
 
 impl Archive {

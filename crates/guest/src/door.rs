@@ -1,8 +1,9 @@
-//! Where a virtual machine's link comes from. The host listens for nothing, so a command finds nobody to call.
+//! Where a virtual machine's or a pod's link comes from. The host listens for nothing, so a command finds nobody to call.
 
 use std::fs::File;
 use std::io::Read;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::net::UnixListener;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -11,18 +12,24 @@ use rustix::fs::{Mode, OFlags};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::unix::pipe;
+use tokio::sync::mpsc;
+use wire::lifeline::Lifeline;
 use wire::machine::{NO_LIFELINE, OVER_VSOCK, VSOCK_PORT};
+
+use crate::furnishing::Furnishing;
 
 const PORT_PAUSE: Duration = Duration::from_millis(2);
 
-pub(super) enum Door {
+pub(crate) enum Door {
     /// A listener outlives a snapshot, which no connection does.
     Vsock(OwnedFd),
     Serial,
+    /// It is in the pod's own network, which the sandbox has left.
+    Socket(UnixListener),
 }
 
 impl Door {
-    pub(super) fn new(transport: &str) -> Result<Self> {
+    pub(crate) fn new(transport: &str) -> Result<Self> {
         if transport != OVER_VSOCK {
             return Ok(Self::Serial);
         }
@@ -46,8 +53,14 @@ impl Door {
     }
 
     /// Blocks until the host is there. Also returns the number of its lifeline.
-    pub(super) fn open(&self) -> Result<(u64, OwnedFd)> {
+    pub(crate) fn open(&self) -> Result<(u64, OwnedFd)> {
         loop {
+            if let Self::Socket(listener) = self {
+                match crate::pod::accept(listener)? {
+                    Some(call) => return Ok(call),
+                    None => continue,
+                }
+            }
             let Self::Vsock(listener) = self else {
                 match serial_port() {
                     Some(port) => return Ok((NO_LIFELINE, port)),
@@ -67,9 +80,51 @@ impl Door {
             }
         }
     }
+
+    /// A connection for the same lifeline goes on where the last one stopped. Any other is a new host's. With
+    /// `patience`, it returns after that long without one.
+    pub(crate) async fn serve_lifelines(
+        self,
+        first: Option<(u64, OwnedFd)>,
+        furnished: Furnishing,
+        patience: Option<Duration>,
+    ) -> Result<()> {
+        let ((caller, mut calls), mut guest) = (mpsc::channel(1), None);
+        first.map(|first| caller.try_send(first));
+        std::thread::spawn(
+            move || while self.open().map_or(true, |call| caller.blocking_send(call).is_ok()) {},
+        );
+        let forsaken = async || match patience {
+            Some(patience) => tokio::time::sleep(patience).await,
+            None => std::future::pending().await,
+        };
+        let mut next = tokio::select! { next = calls.recv() => next, () = forsaken() => None };
+        while let Some((number, mut link)) = next {
+            let (mut lifeline, end) = Lifeline::new();
+            lifeline.pulse = patience.and(Some(wire::pod::PULSE));
+            let carrying = async {
+                loop {
+                    let connection = both_ways(link)?;
+                    let next = tokio::select! {
+                        next = calls.recv() => next,
+                        () = async { drop(lifeline.carry(connection).await); forsaken().await } => None,
+                    };
+                    match next {
+                        Some((same, next)) if same == number => link = next,
+                        other => return anyhow::Ok(other),
+                    }
+                }
+            };
+            next = tokio::select! {
+                other = carrying => other?,
+                served = crate::serve(end, Some(furnished.clone()), &mut guest) => return served,
+            };
+        }
+        Ok(())
+    }
 }
 
-pub(super) fn both_ways(link: OwnedFd) -> Result<impl AsyncRead + AsyncWrite + Unpin + Send> {
+pub(crate) fn both_ways(link: OwnedFd) -> Result<impl AsyncRead + AsyncWrite + Unpin + Send> {
     let output = pipe::Sender::from_owned_fd_unchecked(link.try_clone()?)?;
     Ok(tokio::io::join(pipe::Receiver::from_owned_fd_unchecked(link)?, output))
 }

@@ -1,0 +1,139 @@
+//! A pod that runs: its link, which outlasts any one exec stream, and its lease.
+
+use std::convert::Infallible;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use serde_json::json;
+use tokio::io::AsyncWriteExt;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use wire::lifeline::Lifeline;
+use wire::link::{Incoming, Link, Side};
+use wire::pod::{DOOR_COMMAND, PULSE};
+
+use super::cluster::{Cluster, JOB, POD};
+use super::status::{self, End, Status};
+
+const RETRY_PAUSE: Duration = Duration::from_millis(250);
+const GONE_POLL: Duration = Duration::from_millis(100);
+/// A node that is down cannot say that its pod has stopped.
+const GONE_TIMEOUT: Duration = Duration::from_secs(20);
+/// Beyond the guest's own patience, so that a new host finds it for as long as it waits.
+const LEASE_MARGIN: Duration = Duration::from_secs(15);
+
+/// Dropping it leaves the pod to its lease.
+pub(crate) struct Tenant {
+    address: Address,
+    is_lasting: bool,
+    tasks: JoinSet<()>,
+    end: watch::Sender<Option<End>>,
+}
+
+#[derive(Clone)]
+pub(super) struct Address {
+    pub(super) cluster: Cluster,
+    pub(super) name: String,
+    pub(super) patience: Duration,
+}
+
+impl Address {
+    pub(super) async fn status(&self) -> Result<Status> {
+        Ok(status::of(self.cluster.get(POD, &self.name).await?.as_ref()))
+    }
+
+    /// For a lease that is `age` old.
+    pub(super) fn deadline(&self, age: Duration) -> u64 {
+        (age + self.patience + self.patience / 4 + LEASE_MARGIN).as_secs()
+    }
+
+    /// `waits` until the node has let go of its volume.
+    pub(super) async fn remove(&self, waits: bool) -> Result<()> {
+        let (pod, _) =
+            tokio::join!(self.cluster.delete(POD, &self.name), self.cluster.delete(JOB, &self.name));
+        let began = pod.map(|()| Instant::now())?;
+        while waits && self.cluster.get(POD, &self.name).await?.is_some() {
+            anyhow::ensure!(began.elapsed() < GONE_TIMEOUT, "the pod {} is still being deleted", self.name);
+            tokio::time::sleep(GONE_POLL).await;
+        }
+        Ok(())
+    }
+
+    async fn keep_lease(self, began: Instant) -> Infallible {
+        loop {
+            let change = json!({ "spec": { "activeDeadlineSeconds": self.deadline(began.elapsed()) } });
+            let pause = if self.cluster.patch(JOB, &self.name, change).await.is_ok() {
+                self.patience / 4
+            } else {
+                PULSE
+            };
+            tokio::time::sleep(pause).await;
+        }
+    }
+
+    /// Returns why the pod has ended, or `None` once the link has been closed.
+    async fn carry(self, mut lifeline: Lifeline, guest: Vec<String>) -> Option<End> {
+        let (number, words) = (fastrand::u64(1..), [guest, vec![DOOR_COMMAND.into()]].concat());
+        let mut heard = Instant::now();
+        loop {
+            let began = Instant::now();
+            let carrying = async {
+                let mut stream = self.cluster.exec(&self.name, &words).await?;
+                let (output, mut input) = stream.stdout().zip(stream.stdin()).context("it has no streams")?;
+                input.write_u64(number).await?;
+                let output = tokio_util::io::InspectReader::new(output, |bytes| {
+                    heard = if bytes.is_empty() { heard } else { Instant::now() }
+                });
+                anyhow::Ok(lifeline.carry(tokio::io::join(output, input)).await?)
+            };
+            let error = carrying.await.err()?;
+            if let Ok(Status::Ended(end)) = self.status().await {
+                return Some(end);
+            } else if heard.elapsed() > self.patience {
+                let reason =
+                    format!("the pod has been out of reach for {} s: {error:#}", self.patience.as_secs());
+                return Some(End { reason, is_eviction: false });
+            }
+            tokio::time::sleep(RETRY_PAUSE.saturating_sub(began.elapsed())).await;
+        }
+    }
+}
+
+impl Tenant {
+    /// Keeps the lease from here on.
+    pub(super) fn new(address: Address, age: Duration, is_lasting: bool) -> Self {
+        let began = Instant::now().checked_sub(age).unwrap_or_else(Instant::now);
+        let mut tenant = Self { address, is_lasting, tasks: JoinSet::new(), end: Default::default() };
+        let keeping = tenant.address.clone().keep_lease(began);
+        tenant.tasks.spawn(async { match keeping.await {} });
+        tenant
+    }
+
+    pub(super) async fn link(&mut self, guest: Vec<String>) -> Result<(Link, Incoming)> {
+        let ((mut lifeline, end), ended) = (Lifeline::new(), self.end.clone());
+        lifeline.pulse = Some(PULSE);
+        let carrying = self.address.clone().carry(lifeline, guest);
+        self.tasks.spawn(async move { drop(ended.send_replace(carrying.await)) });
+        match Link::connect(end, Side::Host).await {
+            Err(wire::link::HandshakeError::Closed(_)) => Err(anyhow::Error::msg(self.ended().await)),
+            connected => Ok(connected?),
+        }
+    }
+
+    /// Returns why, once it has.
+    pub(crate) async fn ended(&self) -> String {
+        let mut end = self.end.subscribe();
+        let _ = end.wait_for(Option::is_some).await;
+        self.end.borrow().clone().map(|end| end.reason).unwrap_or_default()
+    }
+
+    pub(crate) fn was_evicted(&self) -> bool {
+        self.end.borrow().as_ref().is_some_and(|end| end.is_eviction)
+    }
+
+    /// Where the cluster cannot be reached, the lease sees to it.
+    pub(crate) async fn leave(&mut self) {
+        self.tasks.shutdown().await;
+        let _ = self.address.remove(self.is_lasting).await;
+    }
+}
