@@ -1,22 +1,19 @@
 //! The Kubernetes back end. A sandbox is a pod, and its link an exec stream, so no secret enters the cluster.
 
 mod cluster;
+mod delivery;
 mod manifests;
 mod settings;
 mod status;
 mod tenant;
 
-use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use diagnostic::{Advise, problem};
-use kube::api::AttachedProcess;
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use wire::link::{Incoming, Link};
-use wire::machine::TOOLS;
 
 use self::cluster::{CLAIM, Cluster, JOB, POD, POLICY, has_code};
 pub use self::settings::Settings;
@@ -24,15 +21,13 @@ use self::status::Status;
 use self::tenant::Address;
 pub(crate) use self::tenant::Tenant;
 use crate::Spec;
-use crate::libraries::{Kit, loaded_length};
+use crate::libraries::Kit;
 
 pub const DEFAULT_IMAGE: &str = "buildpack-deps:stable";
 /// A large image may have to be pulled.
 const START_TIMEOUT: Duration = Duration::from_mins(10);
-const DELIVERY_TIMEOUT: Duration = Duration::from_mins(5);
 const FIRST_POLL: Duration = Duration::from_millis(40);
 const LONGEST_POLL: Duration = Duration::from_secs(2);
-const COMPLAINT_BYTES: u64 = 2000;
 const RBAC_HINT: &str = "deploy/rbac.yaml has all that steading must be allowed; see docs/scaling.md";
 
 /// What a pod needs beyond a [`Spec`].
@@ -78,11 +73,10 @@ pub(crate) async fn start(spec: &Spec) -> Result<(Tenant, (Link, Incoming))> {
     }
     let (address, claim) = settle(spec, pod, earlier).await?;
     let (mut tenant, files) = (Tenant::new(address.clone(), Duration::ZERO, spec.is_lasting), kit.files);
-    let packing = tokio::task::spawn_blocking(move || pack(&files));
+    let packing = tokio::task::spawn_blocking(move || delivery::pack(&files));
     let starting = async {
         create(&address, spec, pod, claim.as_deref(), &kit.command).await?;
-        let archive = packing.await??;
-        deliver(until_started(&address, pod, claim.as_deref(), archive.len()).await?, archive).await?;
+        until_started(&address, pod, claim.as_deref(), &packing.await??).await?;
         tenant.link(kit.command).await
     };
     match starting.await {
@@ -176,88 +170,31 @@ async fn create(
         .map(drop)
 }
 
-/// Returns the program there that takes an archive of this length.
-async fn until_started(
-    address: &Address,
-    pod: &Pod,
-    claim: Option<&str>,
-    length: usize,
-) -> Result<AttachedProcess> {
-    let script = format!("cd {TOOLS} && head -c {length} | tar -xf - && : > ready && echo ready");
-    let (words, began) = (["/bin/sh", "-c", &script].map(str::to_owned), Instant::now());
-    let scheduling = Duration::from_secs(pod.settings.scheduling_seconds.into());
+/// Returns once the guest has been delivered.
+async fn until_started(address: &Address, pod: &Pod, claim: Option<&str>, archive: &[u8]) -> Result<()> {
+    let (scheduling, began) = (Duration::from_secs(pod.settings.scheduling_seconds.into()), Instant::now());
+    let warning = async |name: &str| address.cluster.warning(name).await.as_ref().map(status::words);
     loop {
         match address.status().await? {
             Status::Ended(end) => bail!("{}", end.reason),
             Status::Unscheduled(reason) if began.elapsed() > scheduling => {
-                let of_claim = futures_util::future::OptionFuture::from(
-                    claim.map(|claim| address.cluster.warning(claim)),
-                );
-                let reasons = reason.into_iter().chain(of_claim.await.flatten().as_ref().map(status::words));
-                let cause = anyhow!(
-                    reasons
-                        .reduce(|first, second| format!("{first}\n{second}"))
-                        .unwrap_or("no scheduler has answered".into())
-                );
-                let what = format!("no node has taken it in {} s", scheduling.as_secs());
-                return Err(cause.context(what))
+                let of_claim = if let Some(claim) = claim { warning(claim).await } else { None };
+                let cause =
+                    reason.into_iter().chain(of_claim).reduce(|first, second| format!("{first}\n{second}"));
+                let cause = anyhow!(cause.unwrap_or("no scheduler has answered".into()));
+                return Err(cause.context(format!("no node has taken it in {} s", scheduling.as_secs())))
                     .hint("where nodes are added on demand, raise `scheduling_seconds` under [kubernetes]");
             }
             Status::Unscheduled(_) => {}
             // The status says that a container runs only up to a second after it does.
-            Status::Scheduled => match address.cluster.exec(&address.name, &words).await {
-                Err(error) if !has_code(&error, 403) && began.elapsed() < START_TIMEOUT => {}
-                Err(error) => {
-                    return Err(address
-                        .cluster
-                        .warning(&address.name)
-                        .await
-                        .map_or(error, |said| anyhow!(status::words(&said))));
-                }
-                started => return started,
-            },
+            Status::Scheduled if delivery::attempt(address, archive).await? => return Ok(()),
+            Status::Scheduled if began.elapsed() > START_TIMEOUT => {
+                bail!("{}", warning(&address.name).await.unwrap_or("its containers never started".into()))
+            }
+            Status::Scheduled => {}
         }
         tokio::time::sleep((began.elapsed() / 20).clamp(FIRST_POLL, LONGEST_POLL)).await;
     }
-}
-
-async fn deliver(mut program: AttachedProcess, archive: Vec<u8>) -> Result<()> {
-    let ((mut input, output), errors) =
-        program.stdin().zip(program.stdout()).zip(program.stderr()).context("it has no streams")?;
-    let (mut said, mut complaint) = (String::new(), String::new());
-    let (mut output, mut errors) = (output.take(COMPLAINT_BYTES), errors.take(COMPLAINT_BYTES));
-    let delivering = async {
-        tokio::select! {
-            _ = async { tokio::join!(output.read_to_string(&mut said), errors.read_to_string(&mut complaint)) } => {}
-            never = async { drop(input.write_all(&archive).await); std::future::pending().await } => never,
-        }
-    };
-    let _ = tokio::time::timeout(DELIVERY_TIMEOUT, delivering).await;
-    let failure = || {
-        problem(
-            format!("could not deliver the guest: {}", complaint.trim()),
-            "the image needs sh, head, sleep and tar",
-        )
-    };
-    if said.trim() == "ready" { Ok(()) } else { Err(failure()) }
-}
-
-fn pack(files: &[(PathBuf, PathBuf)]) -> Result<Vec<u8>> {
-    let mut archive = tar::Builder::new(Vec::new());
-    for (source, target) in files {
-        let (mut header, length) = (tar::Header::new_ustar(), loaded_length(source)?);
-        header.set_mode(0o755);
-        header.set_size(length);
-        [tar::Header::set_uid, tar::Header::set_gid, tar::Header::set_mtime]
-            .iter()
-            .for_each(|set| set(&mut header, 1));
-        archive.append_data(
-            &mut header,
-            target.strip_prefix(TOOLS)?,
-            fs_err::File::open(source)?.take(length),
-        )?;
-    }
-    Ok(archive.into_inner()?)
 }
 
 fn advised(error: anyhow::Error) -> anyhow::Error {
