@@ -6,6 +6,7 @@ mod commands;
 mod loops;
 mod memory;
 mod named;
+mod pods;
 mod proxy;
 mod residents;
 mod scene;
@@ -39,6 +40,8 @@ fn main() -> Result<()> {
     let scene = Scene::new()?;
     if wanted == ["vms"] {
         return vms::compare(&scene);
+    } else if wanted == ["pods"] {
+        return pods::compare(&scene);
     }
     for (name, section) in SECTIONS {
         if wanted.is_empty() || wanted.iter().any(|wanted| wanted == name) {

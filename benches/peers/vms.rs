@@ -80,7 +80,7 @@ pub fn compare(scene: &Scene) -> Result<()> {
     clones.into_iter().try_for_each(|mut clone| Ok(clone.wait().map(drop)?))
 }
 
-fn wait_for(child: &mut Child, text: &str) -> Result<()> {
+pub fn wait_for(child: &mut Child, text: &str) -> Result<()> {
     let lines = BufReader::new(child.stdout.as_mut().context("it has no output")?).lines();
     if lines.map_while(Result::ok).any(|line| line.trim() == text) {
         return Ok(());

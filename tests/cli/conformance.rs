@@ -95,7 +95,12 @@ fn nothing_outlives_the_command(rig: Rig) {
     rig.inside(&format!(
         "setsid bash -c 'echo up; exec sleep {seconds}' > /dev/stderr & sleep {seconds} & echo done"
     ));
-    assert_eq!((sleeper(&seconds), rig.confined_processes()), (None, vec![]));
+    assert_eq!(sleeper(&seconds), None);
+    // A node takes a moment to end the guest itself.
+    if rig.is_in_cluster() {
+        wait_until("the pod has stopped", || rig.confined_processes().is_empty());
+    }
+    assert_eq!(rig.confined_processes(), [""; 0].map(std::path::PathBuf::from));
 }
 
 fn a_killed_host_takes_the_sandbox_along_and_loses_no_work(rig: Rig) {
@@ -106,10 +111,10 @@ fn a_killed_host_takes_the_sandbox_along_and_loses_no_work(rig: Rig) {
     child.kill().and_then(|()| child.wait()).unwrap();
     let is_gone = || sleeper(&seconds).is_none() && rig.confined_processes().is_empty();
     // A pod cannot tell this from a dropped stream, so it waits for a while.
-    wait_until("the sandbox is gone", || is_gone() || rig.flags.contains(&"kubernetes".into()));
+    wait_until("the sandbox is gone", || is_gone() || rig.is_in_cluster());
     assert_holds(&rig.steading(&["ls"]).stdout, &["crashed"]);
     rig.apply();
-    assert!(is_gone());
+    wait_until("it is gone", is_gone);
     assert_eq!(rig.sh("cat file; git log -1 --format=%s"), "saved\nwork\n");
 }
 

@@ -145,7 +145,7 @@ fn a_named_one_keeps_its_workspace_and_its_home_on_a_claim_until_it_is_removed(r
 
 fn a_race_has_a_pod_for_each_attempt(mut rig: Rig) {
     let server = testkit::Server::answering(|request| {
-        if request.text().contains("exit code") { say("LOOP_COMPLETE") } else { shell("touch won") }
+        if request.text().contains("[exit code 0]") { say("LOOP_COMPLETE") } else { shell("touch won") }
     });
     let _server = rig.served_by(server.unwrap(), "openai", &marked(16, ""));
     rig.steading(&["loop", "task", "--race", "3", "--check", "ls won"]).succeeded();

@@ -89,6 +89,10 @@ impl Rig {
         self.with_flags(&["--sandbox", backend, "--image", "clients"])
     }
 
+    pub fn is_in_cluster(&self) -> bool {
+        self.flags.contains(&"kubernetes".into())
+    }
+
     /// The processes that have something of this rig's mounted, or are about to: those of its sandboxes and VMMs.
     pub fn confined_processes(&self) -> Vec<PathBuf> {
         let name = self.folder.path().file_name().unwrap().to_str().unwrap();

@@ -59,6 +59,10 @@ pub(super) fn of(pod: Option<&Value>) -> Status {
     }
 }
 
+pub(super) fn has_stopped(pod: &Value) -> bool {
+    ["Succeeded", "Failed"].iter().any(|phase| pod["status"]["phase"] == *phase)
+}
+
 /// Of anything that has a reason and a message.
 pub(super) fn words(said: &Value) -> String {
     let parts = ["reason", "message"].into_iter().filter_map(|part| said[part].as_str());

@@ -47,16 +47,17 @@ impl Address {
         (age + self.patience + self.patience / 4 + LEASE_MARGIN).as_secs()
     }
 
-    /// `waits` until the node has let go of its volume.
+    /// `waits` until nothing in it can write to its volume any more.
     pub(super) async fn remove(&self, waits: bool) -> Result<()> {
-        let (pod, _) =
-            tokio::join!(self.cluster.delete(POD, &self.name), self.cluster.delete(JOB, &self.name));
-        let began = pod.map(|()| Instant::now())?;
-        while waits && self.cluster.get(POD, &self.name).await?.is_some() {
-            anyhow::ensure!(began.elapsed() < GONE_TIMEOUT, "the pod {} is still being deleted", self.name);
+        let (Self { cluster, name, .. }, began) = (self, Instant::now());
+        if waits {
+            cluster.delete(POD, name, false).await?;
+        }
+        while waits && cluster.get(POD, name).await?.is_some_and(|pod| !status::has_stopped(&pod)) {
+            anyhow::ensure!(began.elapsed() < GONE_TIMEOUT, "the pod {name} is still being stopped");
             tokio::time::sleep(GONE_POLL).await;
         }
-        Ok(())
+        tokio::join!(cluster.delete(POD, name, true), cluster.delete(JOB, name, false)).0
     }
 
     async fn keep_lease(self, began: Instant) -> Infallible {
