@@ -57,7 +57,7 @@ pub fn compare(scene: &Scene) -> Result<()> {
     let theirs = median_of(20, || time(&mut kubectl("exec bare0 -- true")))?;
     table::compare("A command in a running pod, ms", ours, "`kubectl exec`", theirs, 0.1);
     time(&mut steading("rm --force box"))?;
-    time(&mut kubectl("delete pods --all --force"))?;
+    time(&mut kubectl("delete pods --all --grace-period 1 --wait=false"))?;
     many(|| steading("exec -- sh -c"))
 }
 

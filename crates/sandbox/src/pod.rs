@@ -94,7 +94,7 @@ pub async fn remove(record: &Path, settings: &Settings) -> Result<()> {
     let address = record.address(settings).await?;
     address.remove(false).await?;
     match &record.claim {
-        Some(claim) => address.cluster.delete(CLAIM, claim, false).await,
+        Some(claim) => address.cluster.delete(CLAIM, claim).await,
         None => Ok(()),
     }
 }

@@ -84,11 +84,9 @@ impl Cluster {
         self.send(self.of(kind).patch(name, &PatchParams::default(), &Patch::Merge(change))?).await
     }
 
-    /// One that is not there counts as deleted. `at_once`, it goes before its node has stopped it.
-    pub(super) async fn delete(&self, kind: Kind, name: &str, at_once: bool) -> Result<()> {
-        let manner =
-            DeleteParams { grace_period_seconds: at_once.then_some(0), ..DeleteParams::background() };
-        match self.send(self.of(kind).delete(name, &manner)?).await {
+    /// One that is not there counts as deleted. Never by force: that can crash a kubelet (seen with 1.34).
+    pub(super) async fn delete(&self, kind: Kind, name: &str) -> Result<()> {
+        match self.send(self.of(kind).delete(name, &DeleteParams::background())?).await {
             Err(error) if has_code(&error, 404) => Ok(()),
             deleted => deleted.map(drop),
         }

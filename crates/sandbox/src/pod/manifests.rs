@@ -124,6 +124,8 @@ pub(super) fn pod_spec(spec: &Spec, pod: &Pod, claim: Option<&str>, guest: &[Str
         "terminationGracePeriodSeconds": 1,
         "automountServiceAccountToken": false,
         "enableServiceLinks": false,
+        "dnsPolicy": "None",
+        "dnsConfig": { "nameservers": [wire::network::NAME_SERVER.to_string()] },
         "nodeSelector": nodes,
         "tolerations": settings.tolerations,
         "runtimeClassName": settings.runtime_class,

@@ -50,14 +50,12 @@ impl Address {
     /// `waits` until nothing in it can write to its volume any more.
     pub(super) async fn remove(&self, waits: bool) -> Result<()> {
         let (Self { cluster, name, .. }, began) = (self, Instant::now());
-        if waits {
-            cluster.delete(POD, name, false).await?;
-        }
+        tokio::join!(cluster.delete(POD, name), cluster.delete(JOB, name)).0?;
         while waits && cluster.get(POD, name).await?.is_some_and(|pod| !status::has_stopped(&pod)) {
             anyhow::ensure!(began.elapsed() < GONE_TIMEOUT, "the pod {name} is still being stopped");
             tokio::time::sleep(GONE_POLL).await;
         }
-        tokio::join!(cluster.delete(POD, name, true), cluster.delete(JOB, name, false)).0
+        Ok(())
     }
 
     async fn keep_lease(self, began: Instant) -> Infallible {
