@@ -68,7 +68,7 @@ fn git_over_ssh_works_under_the_same_rule_with_the_key_on_the_host(rig: Rig) {
     );
     let mut server = web.program("timeout");
     server
-        .args(["60", sshd, "-D", "-f", "/dev/null"])
+        .args(["600", sshd, "-D", "-f", "/dev/null"])
         .args(options.split(' ').flat_map(|option| ["-o", option]));
     let server = server.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
     wait_until("sshd listens", || std::net::TcpStream::connect(("127.0.0.1", port)).is_ok());
