@@ -122,7 +122,7 @@ fn its_size_is_a_setting_and_filling_it_is_a_clear_error(mut rig: Rig) {
     rig.sh("head -c 150M /dev/zero > large.log");
     rig.steading(&["exec", "true"])
         .exited(125)
-        .said(&["could not copy the project into the VM", "disk is full"]);
+        .said(&["could not copy the project into the sandbox", "disk is full"]);
 }
 
 fn memory_that_the_guest_frees_goes_back_to_the_host(rig: Rig) {
