@@ -216,7 +216,7 @@ fn a_session_is_picked_from_a_list_and_a_signal_loses_nothing() {
     terminal.wait_for("Two.").press("/sess\t\r");
     terminal.wait_for("Which one?").press("2\r");
     terminal.wait_for("One.").press("more\r");
-    terminal.wait_for("Three.").signal(Signal::HUP);
+    terminal.wait_for("Three.").signal(Signal::TERM);
     terminal.exited(130);
     assert!(!server.requests()[2].text().contains("newer") && server.requests()[2].text().contains("older"));
     rig.apply().printed("  added made\n");
