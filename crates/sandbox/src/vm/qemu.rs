@@ -35,7 +35,8 @@ async fn boot(plan: &Plan<'_>, has_kvm: bool) -> Result<Started> {
     let (ours, theirs) = UnixStream::pair()?;
     let (machine, cpus, memory, link) =
         (arch::QEMU_MACHINE, plan.vm.cpus, plan.memory_mib(), theirs.as_raw_fd());
-    let accelerator = if has_kvm { "kvm" } else { "tcg" };
+    // With a thread for each emulated processor, a guest of QEMU 7.2 now and then hangs.
+    let accelerator = if has_kvm { "kvm" } else { "tcg,thread=single" };
     let mut options = format!(
         "-M {machine} -accel {accelerator} -cpu max -smp {cpus} -m {memory} -kernel {KERNEL} -initrd {INITRAMFS}
          -nodefaults -no-user-config -display none -no-reboot -nic none -serial stdio

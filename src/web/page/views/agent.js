@@ -95,7 +95,7 @@ export function showAgent(root, signal, name) {
     for await (const sight of sights) {
       keepingEnd(scroller, () => {
         if (sight.type === "doing") return showDoing(sight.text);
-        const isBacklog = Date.now() - began < BACKLOG_PERIOD && messages.childElementCount === earlier.length;
+        const isBacklog = Date.now() - began < BACKLOG_PERIOD;
         const twin = earlier.findLast(({ from, text }) => isBacklog && from === "agent" && text === sight.text);
         showPost(sight, twin?.shown.firstElementChild ?? undefined);
       });
