@@ -29,6 +29,12 @@ pub fn finish(plan: &mut Plan<'_>, mut folder: Folder, mut settings: Value) -> R
     if !plan.config.network.allow.is_empty() {
         settings["network"]["allow"] = json!([]);
     }
+    if !plan.config.network.private.is_empty() {
+        settings["network"]["private"] = json!([]);
+    }
+    if settings["sandbox"]["mounts"].is_null() {
+        settings["sandbox"]["mounts"] = json!([]);
+    }
     if matches!(plan.config.network.mode, Mode::Read | Mode::Open) {
         settings["network"]["mode"] = json!("ask");
     }

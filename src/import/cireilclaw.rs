@@ -109,7 +109,12 @@ fn read_agent(plan: &mut Plan<'_>, source: &Path, usual: &engine::Choice, zone: 
         plan.omit("model", &name, "it has none that can come along, and takes your config's");
     }
     let discord = discord::read(plan, &name, &find(&config, "channels"))?;
-    let conditions = Conditions::read(&rules, discord.as_ref())?;
+    let clock =
+        routines::Clock { agent: &name, has_discord: discord.is_some(), has_own_zone: zone.is_some() };
+    let jobs = clock.jobs(plan, &cron.get("jobs"))?;
+    let isolated = jobs.iter().flatten().filter(|job| job["session"] == "own");
+    let isolated: Vec<_> = isolated.filter_map(|job| job["id"].as_str()).collect();
+    let conditions = Conditions::read(&rules, discord.as_ref(), &isolated)?;
 
     plan.gather(&mut folder, &find(source, "core.md"), "core.md")?;
     for part in FOLDERS {
@@ -122,8 +127,6 @@ fn read_agent(plan: &mut Plan<'_>, source: &Path, usual: &engine::Choice, zone: 
     conditions.move_workspace_files(plan, &name, &mut folder);
 
     let (tools_here, executables) = self::tools(plan, &name, &tools, &sandbox)?;
-    let clock =
-        routines::Clock { agent: &name, has_discord: discord.is_some(), has_own_zone: zone.is_some() };
     let mounts = mounts(plan, &name, &sandbox.get("mounts"), &conditions)?;
     let settings = json!({
         "model": choice.model,
@@ -132,11 +135,11 @@ fn read_agent(plan: &mut Plan<'_>, source: &Path, usual: &engine::Choice, zone: 
         "tools": tools_here,
         "agent": { "failures_before_withdrawal": choice.failures },
         // A VM shares no folder with the host.
-        "sandbox": mounts.map(|mounts| json!({ "backend": "bwrap", "mounts": mounts })),
+        "sandbox": mounts.as_ref().map(|mounts| json!({ "backend": "bwrap", "mounts": mounts })),
         "discord": discord.as_ref().map(|discord| &discord.settings),
         "heartbeat": clock.heartbeat(plan, &heartbeat.root())?,
-        "cron": clock.jobs(plan, &cron.get("jobs"))?,
-        "visibility": conditions.visibility(plan, &name, &blocks),
+        "cron": jobs,
+        "visibility": conditions.visibility(plan, &name, &blocks, mounts.as_deref()),
     });
     agent::finish(plan, folder, settings)?;
     for document in [&tools, &sandbox, &rules, &cron, &heartbeat] {

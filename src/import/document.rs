@@ -4,6 +4,7 @@
 mod formats;
 
 use std::cell::Cell;
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
@@ -81,7 +82,7 @@ impl Value {
                     let name = dotted(name, key);
                     if node.is_read.get() {
                         node.value.list_unread(&name, names);
-                    } else if !names.contains(&name) {
+                    } else {
                         names.push(name);
                     }
                 }
@@ -136,8 +137,9 @@ impl Document {
 
     /// The keys that hold something, and that nobody has asked for.
     pub fn unread(&self) -> Vec<String> {
-        let mut names = Vec::new();
+        let (mut names, mut seen) = (Vec::<String>::new(), HashSet::new());
         self.root.value.list_unread("", &mut names);
+        names.retain(|name| seen.insert(name.clone()));
         names
     }
 }

@@ -193,15 +193,17 @@ pub fn stamps(agent: Agent) -> [Option<Stamp>; 3] {
 /// Puts the files as they now are in force, if they are sound. Returns whether that has changed anything.
 pub fn adopt(agent: Agent) -> Result<bool> {
     let (file, config_file, state) = (agent.folder().join(FILE), agent.home.config_file(), agent.state());
-    let text = std::fs::read_to_string(&file)
-        .with_context(|| format!("could not read {} as UTF-8", file.display()))?;
+    let text = config::read(&file)?;
     let settings: Settings = config::parse(&text, &file)?;
     agent.home.config().map_err(crate::ending::unmarked)?;
     let mut merged: Table =
         config::parse(&std::fs::read_to_string(&config_file).unwrap_or_default(), &config_file)?;
     let mut own: Table = config::parse(&text, &file)?;
     own.retain(|key, _| SHARED_KEYS.contains(&key));
-    own.get_mut("sandbox").and_then(Value::as_table_mut).map(|sandbox| sandbox.remove("mounts"));
+    // They replace the config's, but their paths start elsewhere, so they come as flags do.
+    if let Some(mounts) = own.get_mut("sandbox").and_then(|sandbox| sandbox.get_mut("mounts")) {
+        *mounts = Value::Array(Vec::new());
+    }
     lay_over(&mut merged, own);
     let files = [("config.toml", merged.to_string()), (FILE, text)];
     if files

@@ -29,6 +29,8 @@ pub struct Settings {
     paths: Vec<String>,
     sessions: Option<Sessions>,
     changes_itself: bool,
+    /// With the private class.
+    shares_workspace: bool,
     pub secrets: Vec<String>,
     pub mounts: Vec<NamedMount>,
     pub plugins: Vec<String>,
@@ -62,6 +64,7 @@ impl Settings {
         crate::named::check_name(name).map_err(crate::ending::unmarked)?;
         let names_chats = |pattern: &str| {
             mail::is_chat(pattern, false)
+                || pattern.strip_prefix("routine:").is_some_and(|id| crate::named::check_name(id).is_ok())
                 || pattern.strip_prefix(CHANNEL).is_some_and(|id| id.parse::<u64>().is_ok())
         };
         if let Some(wrong) = self.channels.iter().find(|pattern| !names_chats(&pattern.to_lowercase())) {
@@ -111,6 +114,19 @@ impl Class {
         Self::named(all, named.unwrap_or(if is_owner_s { PRIVATE } else { PUBLIC }))
     }
 
+    /// For a routine's own session. Unless a class names it, it sees what those see who get its result.
+    pub fn of_routine(all: &super::settings::Settings, session: &str, to: Option<&str>) -> Self {
+        let names_it =
+            |class: &Settings| class.channels.iter().any(|pattern| pattern.eq_ignore_ascii_case(session));
+        // The agent chooses the ids of its own routines, and so could choose their class.
+        let is_owner_s = all.cron.iter().any(|routine| routine.own_session() == session);
+        match (all.visibility.iter().find(|(_, class)| is_owner_s && names_it(class)), to) {
+            (Some((name, _)), _) => Self::named(all, name),
+            (None, Some(chat)) if !mail::is_webhook(chat) => Self::of(all, chat),
+            (None, _) => Self::named(all, PRIVATE),
+        }
+    }
+
     pub fn named(all: &super::settings::Settings, name: &str) -> Self {
         let patterns = |name: &str| {
             let usual = [(PRIVATE, PRIVATE_PATHS), (PUBLIC, PUBLIC_PATHS)]
@@ -144,7 +160,8 @@ impl Class {
     }
 
     pub fn workspace(&self) -> PathBuf {
-        if self.is_private() { "workspace".into() } else { Path::new("workspaces").join(&self.name) }
+        let is_shared = self.is_private() || self.settings.shares_workspace;
+        if is_shared { "workspace".into() } else { Path::new("workspaces").join(&self.name) }
     }
 
     pub fn sight<'a>(&'a self, chat: &'a str) -> Sight<'a> {
@@ -176,7 +193,13 @@ impl Class {
             "memories" => is_own,
             _ => self.changes_itself(),
         };
-        let is_seen = path.parent().is_some() && (is_own || !is_claimed);
+        let is_version_of_hidden = || {
+            let file = path
+                .parent()
+                .and_then(|versions| RelativePath::new(versions.as_bytes().strip_prefix(b"history/")?).ok());
+            file.is_some_and(|file| file.parent().is_some() && self.place(&file).is_none())
+        };
+        let is_seen = path.parent().is_some() && (is_own || !is_claimed) && !is_version_of_hidden();
         is_seen.then(|| Place { file: path.as_path().to_owned(), is_writable, has_history: true })
     }
 }
@@ -191,6 +214,32 @@ mod tests {
         let all = toml::from_str(text).unwrap();
         let chats = ["discord:guild:1:7", "discord:guild:2:7", "discord:guild:2:77", "discord:dm:7"];
         assert_eq!(chats.map(|chat| Class::of(&all, chat).name), ["whole", "channel", "guild", "public"]);
+    }
+
+    #[test]
+    fn only_a_routine_of_the_owner_s_takes_the_class_that_names_it() {
+        let text = "[[cron]]\nid = 'Set'\nprompt = 'Go.'\n[visibility]\njobs.channels = ['routine:set', 'routine:own']\ndesk.channels = ['terminal']";
+        let all = toml::from_str(text).unwrap();
+        let runs = [
+            ("routine:Set", Some("discord:dm:5")),
+            ("routine:own", Some("discord:dm:5")),
+            ("routine:own", None),
+        ];
+        assert_eq!(
+            runs.map(|(session, to)| Class::of_routine(&all, session, to).name),
+            ["jobs", "public", "private"]
+        );
+    }
+
+    #[test]
+    fn a_hidden_file_s_history_is_hidden() {
+        let text = "[visibility]\nprivate.paths = ['!memories/club/']\nclub.paths = ['memories/club/']";
+        let private = Class::named(&toml::from_str(text).unwrap(), PRIVATE);
+        let is_seen = |path| private.place(&RelativePath::new(path).unwrap()).is_some();
+        assert_eq!(
+            ["history/memories/club/list.md/1", "history/memories/diary.md/1"].map(is_seen),
+            [false, true]
+        );
     }
 
     #[test]

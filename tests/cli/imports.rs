@@ -410,7 +410,7 @@ fn on_discord_it_hears_and_shows_only_what_it_did_and_its_routines_run() {
         let request = model.requests().pop().unwrap().text();
         Vec::from_iter(marked.into_iter().filter(|name| request.contains(&format!("<{name}>"))))
     };
-    assert_eq!(seen_once_answered_in(101), [marked[1], marked[4]]);
+    assert_eq!(seen_once_answered_in(101), [marked[4]]);
     wait_until("it is connected", || !discord.calls("PUT /applications").is_empty());
     discord.write(2, 102, "in private", json!({}));
     discord.write(66, CHANNEL, "<@99> from a stranger", json!({}));
@@ -418,6 +418,59 @@ fn on_discord_it_hears_and_shows_only_what_it_did_and_its_routines_run() {
     assert_eq!(seen_once_answered_in(CHANNEL), [marked[0], marked[5], marked[7], marked[8]]);
     assert_holds(&read(&rig, "service/log"), &["user 2 in discord:dm:2 is not", "user 66 in"]);
     assert_eq!(model.requests().len(), 4);
+}
+
+#[test]
+fn each_of_the_owner_s_chats_keeps_its_own_conditions_and_none_gets_the_config_s_mounts() {
+    let (rig, discord) = (Rig::plain(), Discord::start());
+    write(&rig.outside("mine/file"), "<mine>");
+    rig.config(&format!("sandbox.mounts = ['{}']", rig.outside("mine").display()));
+    let look = format!("cat memories/*.md memories/*/* notes {}", rig.outside("mine/file").display());
+    let model = Server::script((0..3).flat_map(|_| [shell(&look), say("Done.")]).collect()).unwrap();
+    let marked = [
+        "blocks/conditional/tui.md",
+        "blocks/conditional/dm.md",
+        "blocks/conditional/internal.md",
+        "blocks/conditional/other.md",
+        "memories/diary.md",
+        "memories/desk/list.md",
+        "workspace/notes",
+        "mine",
+    ];
+    for name in &marked[..7] {
+        source(&rig, &[(&format!("agents/ada/{name}"), &format!("<{name}>"))]);
+    }
+    let conditions = "[blocks]\ntui.when = 'tui'\ndm.when = 'discord:dm'\ninternal.when = 'internal'\nother.when = 'discord:dm:555'\n\
+        [memories.'/desk/']\nwhen = 'tui'\naction = 'allow'";
+    let cron = format!("[[jobs]]\nid = 'j'\nprompt = 'Look.'\nschedule.at = '{}'", jiff::Timestamp::now());
+    source(
+        &rig,
+        &[
+            ("config/engine.toml", &engine(&model, KEY)),
+            ("agents/ada/config/tools.toml", "exec = true"),
+            ("agents/ada/config/sandbox.toml", "bwrap.binaries = ['cat']"),
+            ("agents/ada/config/conditions.toml", conditions),
+            ("agents/ada/config/cron.toml", &cron),
+            ("agents/ada/config/channels/discord.toml", &format!("token = '{TOKEN}'\nownerId = '1'")),
+        ],
+    );
+    import(&rig, &[]).succeeded();
+    let seen = || {
+        let request = model.requests().pop().unwrap().text();
+        Vec::from_iter(marked.into_iter().filter(|name| request.contains(&format!("<{name}>"))))
+    };
+    let until_answered =
+        |count| wait_until("it has answered", || discord.calls("POST /channels/101/messages").len() == count);
+
+    let _service = serve_at(&rig, "ada", "discord", &discord.url);
+    until_answered(1);
+    assert_eq!(seen(), [marked[2], marked[4], marked[6]]);
+    wait_until("it is connected", || !discord.calls("PUT /applications").is_empty());
+    discord.write(1, 101, "look", json!({}));
+    until_answered(2);
+    assert_eq!(seen(), [marked[1], marked[4], marked[6]]);
+    Ran::fed(&mut rig.command(&["chat", "--agent", "ada"]), b"look").succeeded();
+    assert_eq!(seen(), [marked[0], marked[4], marked[5], marked[6]]);
 }
 
 #[test]

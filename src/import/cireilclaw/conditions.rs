@@ -1,5 +1,5 @@
 //! CireilClaw's conditions become classes of chats. A class sees a block or a path only where each of its chats
-//! surely did; the owner's chats, which share one class, see what any of them did.
+//! surely did.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -14,6 +14,9 @@ use crate::import::plan::{Action, Plan};
 
 /// A class with no chats. What it claims is hidden from all the others.
 const WITHHELD: &str = "withheld";
+const PRIVATE: &str = "private";
+/// What another class of the owner's needs in order to start level with the private one.
+const OWNER_S_PATHS: [&str; 3] = ["memories/", "tasks/", "blocks/person.md"];
 const FORMS: &str =
     "tui, internal, discord:nsfw, discord:dm, or discord:dm, guild, channel or forum with an id";
 
@@ -38,7 +41,7 @@ struct Rule {
 enum Test {
     Terminal,
     Internal,
-    /// The id is a channel's, and not a user's.
+    /// The id may be a channel's, which no address tells.
     Direct(Option<i64>),
     Guild(i64),
     Channel(i64),
@@ -50,10 +53,7 @@ enum Test {
 enum Chat {
     Terminal,
     Internal,
-    Owner {
-        id: i64,
-        is_only_direct_chat: bool,
-    },
+    Owner(i64),
     Guest,
     /// `None` stands for any that no rule names.
     Server {
@@ -64,8 +64,8 @@ enum Chat {
 
 struct Class {
     name: String,
-    address: Option<String>,
-    chats: Vec<Chat>,
+    addresses: Vec<String>,
+    chat: Chat,
 }
 
 impl Test {
@@ -88,10 +88,8 @@ impl Test {
     fn holds_in(self, chat: Chat) -> Option<bool> {
         match (self, chat) {
             (Self::Terminal, Chat::Terminal) | (Self::Internal, Chat::Internal) => Some(true),
-            (Self::Direct(None), Chat::Owner { .. } | Chat::Guest) => Some(true),
-            (Self::Direct(Some(wanted)), Chat::Owner { id, is_only_direct_chat }) => {
-                (is_only_direct_chat || id == wanted).then_some(true)
-            }
+            (Self::Direct(None), Chat::Owner(_) | Chat::Guest) => Some(true),
+            (Self::Direct(Some(wanted)), Chat::Owner(id)) => (id == wanted).then_some(true),
             (Self::Guild(wanted), Chat::Server { guild, .. }) => Some(guild == Some(wanted)),
             (Self::Channel(wanted), Chat::Server { channel, .. }) => Some(channel == Some(wanted)),
             (Self::Direct(_) | Self::Channel(_), Chat::Guest) | (Self::Unknowable, Chat::Server { .. }) => {
@@ -148,44 +146,54 @@ impl Rule {
 }
 
 impl Class {
+    fn is_owner_s(&self) -> bool {
+        matches!(self.chat, Chat::Owner(_) | Chat::Terminal | Chat::Internal)
+    }
+
     /// Whether the chats of `inner` would be in this one, were it not for their own.
     fn surrounds(&self, inner: &Self) -> bool {
-        match (self.chats[0], inner.chats[0]) {
+        match (self.chat, inner.chat) {
             (
                 Chat::Server { guild, channel },
                 Chat::Server { guild: inner_guild, channel: inner_channel },
             ) => (guild.is_none() || guild == inner_guild) && (channel.is_none() || channel == inner_channel),
             (Chat::Server { guild: None, channel: None }, Chat::Guest) => true,
-            _ => false,
+            _ => self.name == PRIVATE && inner.is_owner_s(),
         }
     }
 
     /// As in CireilClaw, it takes a rule that allows, and none that denies.
     fn sees(&self, rules: &[&Rule]) -> bool {
-        let is_allowed =
-            |chat: &Chat| rules.iter().any(|rule| !rule.denies && rule.holds_in(*chat) == Some(true));
-        let is_denied =
-            |chat: &Chat| rules.iter().any(|rule| rule.denies && rule.holds_in(*chat) != Some(false));
-        self.chats.iter().any(is_allowed) && !self.chats.iter().any(is_denied)
+        rules.iter().any(|rule| !rule.denies && rule.holds_in(self.chat) == Some(true))
+            && !rules.iter().any(|rule| rule.denies && rule.holds_in(self.chat) != Some(false))
     }
 }
 
 impl Conditions {
-    pub fn read(document: &Document, discord: Option<&Discord>) -> Result<Self> {
+    /// `jobs` are the ids of those that run in sessions of their own.
+    pub fn read(document: &Document, discord: Option<&Discord>, jobs: &[&str]) -> Result<Self> {
         let blocks = Rule::read_all(&document.get("blocks"), &["load"])?;
         let memories = Rule::read_all(&document.get("memories"), &["allow", "deny"])?;
         let workspace = Rule::read_all(&document.get("workspace"), &["allow", "deny"])?;
-        let owner = discord.map(|discord| Chat::Owner {
-            id: discord.owner,
-            is_only_direct_chat: !discord.had_direct_guests,
-        });
-        let class = |name: &str, address, chats| Class { name: name.into(), address, chats };
-        let server = |guild, channel| vec![Chat::Server { guild, channel }];
-        let mut classes = vec![
-            class("private", None, [Chat::Terminal, Chat::Internal].into_iter().chain(owner).collect()),
-            class("public", None, server(None, None)),
-            class("direct", Some("discord:dm".into()), vec![Chat::Guest]),
-        ];
+        let class = |name: &str, addresses, chat| Class { name: name.into(), addresses, chat };
+        let server = |guild, channel| Chat::Server { guild, channel };
+        let mut classes = match discord {
+            Some(discord) => vec![
+                class(PRIVATE, Vec::new(), Chat::Owner(discord.owner)),
+                class("terminal", vec!["terminal".into()], Chat::Terminal),
+            ],
+            None => vec![class(PRIVATE, Vec::new(), Chat::Terminal)],
+        };
+        // Without rules, no chat that gets a job's result sees more than the job did.
+        if !jobs.is_empty() && [&blocks, &memories, &workspace].iter().any(|rules| !rules.is_empty()) {
+            classes.push(class(
+                "jobs",
+                jobs.iter().map(|id| format!("routine:{id}")).collect(),
+                Chat::Internal,
+            ));
+        }
+        classes.push(class("public", Vec::new(), server(None, None)));
+        classes.push(class("direct", vec!["discord:dm".into()], Chat::Guest));
         let (mut guilds, mut channels) = (BTreeSet::new(), BTreeSet::new());
         for (test, _) in blocks.iter().chain(&memories).chain(&workspace).flat_map(|rule| &rule.when) {
             match test {
@@ -197,20 +205,20 @@ impl Conditions {
         for &id in &guilds {
             classes.push(class(
                 &format!("guild-{id}"),
-                Some(format!("discord:guild:{id}")),
+                vec![format!("discord:guild:{id}")],
                 server(Some(id), None),
             ));
         }
         for id in channels {
             classes.push(class(
                 &format!("channel-{id}"),
-                Some(format!("discord:channel:{id}")),
+                vec![format!("discord:channel:{id}")],
                 server(None, Some(id)),
             ));
             // No rule says which guild it is in, so it gets a class in each.
             classes.extend(guilds.iter().map(|&guild| {
                 let address = format!("discord:guild:{guild}:{id}");
-                class(&format!("channel-{id}-in-{guild}"), Some(address), server(Some(guild), Some(id)))
+                class(&format!("channel-{id}-in-{guild}"), vec![address], server(Some(guild), Some(id)))
             }));
         }
         Ok(Self { blocks, memories, workspace, classes })
@@ -235,6 +243,11 @@ impl Conditions {
         Some(self.classes.iter().find(|class| class.sees(&rules)).map_or(WITHHELD, |class| &class.name))
     }
 
+    fn works_as_private(&self, class: &Class) -> bool {
+        let rules = self.workspace.iter().map(|rule| covering(&self.workspace, &rule.subject));
+        rules.into_iter().all(|rules| class.sees(&rules) == self.classes[0].sees(&rules))
+    }
+
     /// Each class has a workspace of its own here.
     pub fn move_workspace_files(&self, plan: &mut Plan<'_>, agent: &str, folder: &mut Folder) {
         let mut classes = BTreeSet::new();
@@ -249,13 +262,19 @@ impl Conditions {
             plan.narrow(
                 "class",
                 &format!("{class} of {agent}"),
-                format!("files that the owner's chats could not reach go to workspaces/{class}/"),
+                format!("files that the private class may not reach go to workspaces/{class}/"),
             );
         }
     }
 
     /// `blocks` are the conditional ones: each one's name, and its path here.
-    pub fn visibility(&self, plan: &mut Plan<'_>, agent: &str, blocks: &[(String, String)]) -> Value {
+    pub fn visibility(
+        &self,
+        plan: &mut Plan<'_>,
+        agent: &str,
+        blocks: &[(String, String)],
+        mounts: Option<&[String]>,
+    ) -> Value {
         let named =
             |name: &str| self.blocks.iter().filter(|rule| rule.subject.eq_ignore_ascii_case(name)).collect();
         let mut guarded: BTreeMap<String, Vec<&Rule>> =
@@ -282,18 +301,33 @@ impl Conditions {
             // A class that would change nothing is not made.
             let has_files =
                 self.workspace.iter().any(|rule| self.workspace_of(&rule.subject) == Some(&class.name));
-            if has_files
-                || kept
-                    .iter()
-                    .rev()
-                    .find(|outer| outer.surrounds(class))
-                    .is_none_or(|outer| view(outer) != view(class))
-            {
-                let paths = Some(view(class)).filter(|paths| !paths.is_empty());
-                let sessions = class.address.as_ref().map(|_| "chat");
-                classes[&class.name] = json!({ "channels": class.address.as_ref().map(|address| [address]), "paths": paths, "sessions": sessions });
-                kept.push(class);
+            let is_apart = class.is_owner_s() && !self.works_as_private(class);
+            let outer = kept.iter().rev().find(|outer| outer.surrounds(class));
+            if !has_files && !is_apart && outer.is_some_and(|outer| view(outer) == view(class)) {
+                if matches!(class.chat, Chat::Internal) {
+                    classes[PRIVATE]["channels"] = json!(class.addresses);
+                }
+                continue;
             }
+            let channels = Some(&class.addresses).filter(|addresses| !addresses.is_empty());
+            classes[&class.name] = if class.is_owner_s() && class.name != PRIVATE {
+                if is_apart {
+                    let detail = format!(
+                        "its rules for the workspace differ, so it works in workspaces/{}/, without mounts",
+                        class.name
+                    );
+                    plan.narrow("class", &format!("{} of {agent}", class.name), detail);
+                }
+                let paths = [OWNER_S_PATHS.map(String::from).into(), view(class)].concat();
+                json!({
+                    "channels": channels, "paths": paths, "sessions": "all", "changes_itself": true,
+                    "shares_workspace": !is_apart, "mounts": mounts.filter(|_| !is_apart),
+                })
+            } else {
+                let paths = Some(view(class)).filter(|paths| !paths.is_empty());
+                json!({ "channels": channels, "paths": paths, "sessions": channels.map(|_| "chat") })
+            };
+            kept.push(class);
         }
         let mut withheld = Vec::new();
         for (path, rules) in &guarded {
@@ -306,8 +340,8 @@ impl Conditions {
                 continue;
             }
             plan.say(Action::Create, "class", &title, format!("for {}", seers.join(", ")));
-            let is_unknown = |chat: &Chat| rules.iter().any(|rule| rule.holds_in(*chat).is_none());
-            if kept.iter().any(|class| !class.sees(rules) && class.chats.iter().any(is_unknown)) {
+            let is_unknown = |chat| rules.iter().any(|rule| rule.holds_in(chat).is_none());
+            if kept.iter().any(|class| !class.sees(rules) && is_unknown(class.chat)) {
                 plan.narrow(
                     "class",
                     &title,

@@ -13,8 +13,6 @@ const FILE: &str = "discord.toml";
 pub struct Discord {
     pub settings: Value,
     pub owner: i64,
-    /// Whether anybody else could write to it directly.
-    pub had_direct_guests: bool,
 }
 
 pub fn read(plan: &mut Plan<'_>, agent: &str, channels: &Path) -> Result<Option<Discord>> {
@@ -64,5 +62,5 @@ pub fn read(plan: &mut Plan<'_>, agent: &str, channels: &Path) -> Result<Option<
     plan.omit_unread(&file);
     let groups_only = Some(groups_only).filter(|users| !users.is_empty());
     let settings = json!({ "token": token, "allow": allow, "owner": owner, "groups_only": groups_only });
-    Ok(Some(Discord { settings, owner, had_direct_guests: direct != "owner" }))
+    Ok(Some(Discord { settings, owner }))
 }

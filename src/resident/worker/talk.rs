@@ -66,14 +66,10 @@ impl Talk {
     ) -> Result<()> {
         let (agent, settings) = (worker.agent, Settings::in_force(worker.agent)?);
         let is_own = mail::service_of(&chat) == "routine";
-        // A routine sees what those see who get its result.
-        let audience = match &letter.kind {
-            Kind::Routine { to, .. } if is_own => {
-                to.as_deref().filter(|to| !mail::is_webhook(to)).unwrap_or(mail::TERMINAL)
-            }
-            _ => &chat,
+        let class = match &letter.kind {
+            Kind::Routine { to, .. } if is_own => Class::of_routine(&settings, &chat, to.as_deref()),
+            _ => Class::of(&settings, &chat),
         };
-        let class = Class::of(&settings, audience);
         let thread = agent.store.bookmark::<Thread>(&agent.mark("chat", &chat))?;
         let thread =
             thread.filter(|thread| thread.class == class.name && (!is_own || letter.begun.is_some()));
