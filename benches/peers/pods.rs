@@ -1,7 +1,7 @@
 //! Pods, beside kubectl. `scripts/bench-cluster` starts a cluster and runs this.
 
 use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
 
@@ -12,10 +12,10 @@ use crate::table::{self, median, milliseconds};
 use crate::vms::wait_for;
 
 const IMAGE: &str = "steading-test:1";
-const STARTS: usize = 9;
+const STARTS: usize = 15;
 const AT_ONCE: usize = 30;
 /// For the node to be done with the pod before.
-const SETTLING: Duration = Duration::from_secs(4);
+const SETTLING: Duration = Duration::from_secs(2);
 const IDLING: Duration = Duration::from_secs(20);
 
 pub fn compare(scene: &Scene) -> Result<()> {
@@ -33,14 +33,28 @@ pub fn compare(scene: &Scene) -> Result<()> {
         (|words| command(STEADING, "user", words), |words: &str| command("kubectl", "admin", words));
     table::heading("Kubernetes");
 
-    let (mut ours, mut bare) = (Vec::new(), Vec::new());
+    let (mut ours, mut bare, mut answering) = (Vec::new(), Vec::new(), Vec::new());
     for n in 0..STARTS {
-        std::thread::sleep(SETTLING);
+        // The kubelet looks at its containers once a second, so the starts are spread evenly over that second.
+        let settle = || {
+            let phase = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().subsec_millis();
+            std::thread::sleep(
+                SETTLING + Duration::from_millis((n * 1000 / STARTS) as u64 + 1000 - u64::from(phase)),
+            );
+        };
+        settle();
         let began = Instant::now();
         let mut child = steading("exec echo ran").stdout(Stdio::piped()).spawn()?;
         ours.push(wait_for(&mut child, "ran").map(|_| milliseconds(began.elapsed()))?);
         ensure!(child.wait()?.success(), "steading failed");
-        std::thread::sleep(SETTLING);
+        settle();
+        let began = Instant::now();
+        time(&mut kubectl(&format!("run eager{n} --image {IMAGE}")))?;
+        while time(&mut kubectl(&format!("exec eager{n} -- true"))).is_err() {
+            ensure!(began.elapsed() < IDLING, "a bare pod never answered");
+        }
+        answering.push(milliseconds(began.elapsed()));
+        settle();
         let made = time(&mut kubectl(&format!("run bare{n} --image {IMAGE}")))?;
         bare.push(made + time(&mut kubectl(&format!("wait pod/bare{n} --for condition=Ready")))?);
     }
@@ -51,6 +65,7 @@ pub fn compare(scene: &Scene) -> Result<()> {
         median(bare),
         1.2,
     );
+    table::alone("A bare pod, until `kubectl exec` first succeeds, ms", median(answering));
 
     time(&mut steading("up box"))?;
     let ours = median_of(50, || time(&mut steading("exec --in box -- true")))?;

@@ -130,7 +130,9 @@ fn a_named_one_keeps_its_workspace_and_its_home_on_a_claim_until_it_is_removed(r
     rig.sh("$STEADING ssh box 'echo work > file; echo home > ~/own'");
     rig.steading(&["snapshot", "box", "one"]).exited(2).said(&["in a cluster"]);
     rig.steading(&["down", "box"]).succeeded();
-    assert!(pods(&rig, 15).is_empty());
+    // The cluster removes the object a moment after the pod has stopped.
+    assert!(pods(&rig, 15).iter().all(|pod| pod["status"]["phase"] != "Running"));
+    wait_until("the pod is gone", || pods(&rig, 15).is_empty());
     assert_holds(&rig.steading(&["diff", "box"]).stdout, &["+work"]);
     rig.up("box");
     evict(&rig, 15);

@@ -2,6 +2,7 @@
 
 mod cluster;
 mod delivery;
+mod exec;
 mod manifests;
 mod settings;
 mod status;
@@ -13,6 +14,7 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use diagnostic::{Advise, problem};
 use serde::{Deserialize, Serialize};
+use tokio::io::DuplexStream;
 use wire::link::{Incoming, Link};
 
 use self::cluster::{CLAIM, Cluster, JOB, POD, POLICY, has_code};
@@ -60,6 +62,7 @@ struct Record {
 
 pub(crate) async fn start(spec: &Spec) -> Result<(Tenant, (Link, Incoming))> {
     let (pod, kit) = (spec.pod.as_ref().context("a pod needs its settings")?, Kit::new(&spec.guest));
+    let door = [&kit.command[..], &[wire::pod::DOOR_COMMAND.into()]].concat();
     let earlier = Record::read(&pod.record)?;
     if pod.is_taken_over {
         let record = earlier.ok_or(Gone("it never had one".into()))?;
@@ -69,15 +72,17 @@ pub(crate) async fn start(spec: &Spec) -> Result<(Tenant, (Link, Incoming))> {
             return Err(Gone(end.reason).into());
         }
         let mut tenant = Tenant::new(address, record.made.elapsed().unwrap_or_default(), false);
-        return tenant.link(kit.command).await.map(|link| (tenant, link));
+        return tenant.link(door, None).await.map(|link| (tenant, link));
     }
     let (address, claim) = settle(spec, pod, earlier).await?;
     let (mut tenant, files) = (Tenant::new(address.clone(), Duration::ZERO, spec.is_lasting), kit.files);
     let packing = tokio::task::spawn_blocking(move || delivery::pack(&files));
     let starting = async {
         create(&address, spec, pod, claim.as_deref(), &kit.command).await?;
-        until_started(&address, pod, claim.as_deref(), &packing.await??).await?;
-        tenant.link(kit.command).await
+        let archive = packing.await??;
+        let deliver = async || delivery::attempt(&address, &archive, &door).await;
+        let stream = until_started(&address, pod, claim.as_deref(), deliver).await?;
+        tenant.link(door.clone(), Some(stream)).await
     };
     match starting.await {
         Ok(link) => Ok((tenant, link)),
@@ -170,8 +175,12 @@ async fn create(
         .map(drop)
 }
 
-/// Returns once the guest has been delivered.
-async fn until_started(address: &Address, pod: &Pod, claim: Option<&str>, archive: &[u8]) -> Result<()> {
+async fn until_started(
+    address: &Address,
+    pod: &Pod,
+    claim: Option<&str>,
+    deliver: impl AsyncFn() -> Result<Option<DuplexStream>>,
+) -> Result<DuplexStream> {
     let (scheduling, began) = (Duration::from_secs(pod.settings.scheduling_seconds.into()), Instant::now());
     let warning = async |name: &str| address.cluster.warning(name).await.as_ref().map(status::words);
     loop {
@@ -187,7 +196,7 @@ async fn until_started(address: &Address, pod: &Pod, claim: Option<&str>, archiv
             }
             Status::Unscheduled(_) => {}
             // The status says that a container runs only up to a second after it does.
-            Status::Scheduled if delivery::attempt(address, archive).await? => return Ok(()),
+            Status::Scheduled if let Some(stream) = deliver().await? => return Ok(stream),
             Status::Scheduled if began.elapsed() > START_TIMEOUT => {
                 bail!("{}", warning(&address.name).await.unwrap_or("its containers never started".into()))
             }

@@ -4,18 +4,21 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use diagnostic::Advise;
-use k8s_openapi::api::core::v1::Pod;
-use kube::api::{AttachParams, AttachedProcess, DeleteParams, ListParams, Patch, PatchParams, PostParams};
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::rt::{TokioExecutor, TokioTimer};
+use kube::api::{AttachParams, DeleteParams, ListParams, Patch, PatchParams, PostParams};
+use kube::client::ConfigExt;
+use kube::client::retry::RetryPolicy;
 use kube::config::KubeConfigOptions;
 use kube::core::Request;
-use kube::{Api, Client, Config};
+use kube::{Client, Config};
 use serde_json::{Value, json};
+use tokio::io::DuplexStream;
 use tokio::time::timeout;
 
 use super::manifests::DOOR;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(15);
-const BUFFER_BYTES: usize = 4 * wire::limits::CHUNK_BYTES;
 
 #[derive(Clone)]
 pub(super) struct Cluster {
@@ -51,6 +54,27 @@ pub(super) fn has_code(error: &anyhow::Error, code: u16) -> bool {
     error.downcast_ref::<Refusal>().is_some_and(|refusal| refusal.code == code)
 }
 
+/// The library's own leaves Nagle's algorithm on, which holds many a command back for 40 ms.
+fn client(config: Config) -> kube::Result<Client> {
+    if config.proxy_url.is_some() {
+        return config.try_into();
+    }
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    let http = hyper_util::client::legacy::Builder::new(TokioExecutor::new())
+        .pool_timer(TokioTimer::new())
+        .build(config.rustls_https_connector_with_connector(tcp)?);
+    let service = tower::ServiceBuilder::new()
+        .layer(config.base_uri_layer())
+        .retry(RetryPolicy::server_retry())
+        .option_layer(config.auth_layer()?)
+        .layer(config.extra_headers_layer()?)
+        .map_err(tower::BoxError::from)
+        .service(http);
+    Ok(Client::new(service, config.default_namespace))
+}
+
 impl Cluster {
     pub(super) async fn connect(context: Option<&str>, namespace: Option<&str>) -> Result<Self> {
         let config = match context {
@@ -65,7 +89,7 @@ impl Cluster {
             .hint("set KUBECONFIG, or make ~/.kube/config, as for kubectl")?;
         let (url, namespace) =
             (config.cluster_url.to_string(), namespace.unwrap_or(&config.default_namespace).to_owned());
-        Ok(Self { client: Client::try_from(config).context("could not use the kubeconfig")?, url, namespace })
+        Ok(Self { client: client(config).context("could not use the kubeconfig")?, url, namespace })
     }
 
     pub(super) async fn get(&self, kind: Kind, name: &str) -> Result<Option<Value>> {
@@ -98,14 +122,12 @@ impl Cluster {
         self.send(self.of(EVENT).list(&about).ok()?).await.ok()?["items"].as_array_mut()?.pop()
     }
 
-    pub(super) async fn exec(&self, pod: &str, words: &[String]) -> Result<AttachedProcess> {
-        let options = AttachParams::default().container(DOOR).stdin(true);
-        let options = options
-            .max_stdin_buf_size(BUFFER_BYTES)
-            .max_stdout_buf_size(BUFFER_BYTES)
-            .max_stderr_buf_size(BUFFER_BYTES);
-        self.answer(Api::<Pod>::namespaced(self.client.clone(), &self.namespace).exec(pod, words, &options))
+    /// What the program prints as errors is lost.
+    pub(super) async fn exec(&self, pod: &str, words: &[String]) -> Result<DuplexStream> {
+        let options = AttachParams::default().container(DOOR).stdin(true).stderr(false);
+        self.answer(self.client.connect(self.of(POD).exec(pod, words, &options)?))
             .await
+            .map(super::exec::stream)
     }
 
     fn of(&self, Kind { version, plural, .. }: Kind) -> Request {

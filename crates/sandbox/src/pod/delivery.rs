@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use diagnostic::problem;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::time::timeout;
 use wire::limits::ACK_TIMEOUT;
 use wire::machine::TOOLS;
@@ -16,6 +16,7 @@ use super::tenant::Address;
 use crate::libraries::loaded_length;
 
 const TIMEOUT: Duration = Duration::from_mins(5);
+const READY: &str = "ready";
 const COMPLAINT_BYTES: u64 = 2000;
 
 pub(super) fn pack(files: &[(PathBuf, PathBuf)]) -> Result<Vec<u8>> {
@@ -36,36 +37,41 @@ pub(super) fn pack(files: &[(PathBuf, PathBuf)]) -> Result<Vec<u8>> {
     Ok(archive.into_inner()?)
 }
 
-/// `false` if the container does not run yet, or the stream has dropped.
-pub(super) async fn attempt(address: &Address, archive: &[u8]) -> Result<bool> {
-    let script =
-        format!("echo; cd {TOOLS} && head -c {} | tar -xf - && : > ready && echo ready", archive.len());
-    let mut program =
-        match address.cluster.exec(&address.name, &["/bin/sh", "-c", &script].map(str::to_owned)).await {
-            Err(error) if !has_code(&error, 403) => return Ok(false),
-            program => program?,
-        };
-    let ((mut input, mut output), errors) =
-        program.stdin().zip(program.stdout()).zip(program.stderr()).context("it has no streams")?;
+/// Returns the stream, which then leads to `door`. `None` if the container does not run yet, or the stream has dropped.
+pub(super) async fn attempt(
+    address: &Address,
+    archive: &[u8],
+    door: &[String],
+) -> Result<Option<DuplexStream>> {
+    let length = archive.len();
+    let script = format!(
+        r#"echo; {{ cd {TOOLS} && head -c {length} | tar -xf - && : > ready; }} 2>&1 && printf {READY} && exec "$@""#
+    );
+    let words = [&["/bin/sh", "-c", &script, "sh"].map(str::to_owned), door].concat();
+    let mut stream = match address.cluster.exec(&address.name, &words).await {
+        Err(error) if !has_code(&error, 403) => return Ok(None),
+        stream => stream?,
+    };
     // The API server opens the stream before it knows whether there is a container.
-    if !matches!(timeout(ACK_TIMEOUT, output.read_u8()).await, Ok(Ok(_))) {
-        return Ok(false);
+    if !matches!(timeout(ACK_TIMEOUT, stream.read_u8()).await, Ok(Ok(_))) {
+        return Ok(None);
     }
-    let (mut said, mut complaint) = (String::new(), String::new());
-    let (mut output, mut errors) = (output.take("ready".len() as u64), errors.take(COMPLAINT_BYTES));
+    let ((output, mut input), mut said) = (tokio::io::split(&mut stream), Vec::new());
+    let mut output = output.take(READY.len() as u64);
     let delivering = async {
         tokio::select! {
-            _ = output.read_to_string(&mut said) => {}
+            _ = output.read_to_end(&mut said) => {}
             never = async { drop(input.write_all(archive).await); std::future::pending().await } => never,
         }
     };
     timeout(TIMEOUT, delivering).await.context("could not deliver the guest")?;
-    if said == "ready" {
-        return Ok(true);
+    drop((output, input));
+    if said == READY.as_bytes() {
+        return Ok(Some(stream));
     }
-    let _ = timeout(ACK_TIMEOUT, errors.read_to_string(&mut complaint)).await;
-    match complaint.trim() {
-        "" => Ok(false),
+    let _ = timeout(ACK_TIMEOUT, stream.take(COMPLAINT_BYTES).read_to_end(&mut said)).await;
+    match String::from_utf8_lossy(&said).trim() {
+        "" => Ok(None),
         complaint => Err(problem(
             format!("could not deliver the guest: {complaint}"),
             "the image needs sh, head, sleep and tar",

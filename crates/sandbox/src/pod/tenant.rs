@@ -3,14 +3,14 @@
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde_json::json;
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncWriteExt, DuplexStream};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use wire::lifeline::Lifeline;
 use wire::link::{Incoming, Link, Side};
-use wire::pod::{DOOR_COMMAND, PULSE};
+use wire::pod::PULSE;
 
 use super::cluster::{Cluster, JOB, POD};
 use super::status::{self, End, Status};
@@ -71,14 +71,20 @@ impl Address {
     }
 
     /// Returns why the pod has ended, or `None` once the link has been closed.
-    async fn carry(self, mut lifeline: Lifeline, guest: Vec<String>) -> Option<End> {
-        let (number, words) = (fastrand::u64(1..), [guest, vec![DOOR_COMMAND.into()]].concat());
-        let mut heard = Instant::now();
+    async fn carry(
+        self,
+        mut lifeline: Lifeline,
+        door: Vec<String>,
+        mut open: Option<DuplexStream>,
+    ) -> Option<End> {
+        let (number, mut heard) = (fastrand::u64(1..), Instant::now());
         loop {
             let began = Instant::now();
             let carrying = async {
-                let mut stream = self.cluster.exec(&self.name, &words).await?;
-                let (output, mut input) = stream.stdout().zip(stream.stdin()).context("it has no streams")?;
+                let (output, mut input) = tokio::io::split(match open.take() {
+                    Some(stream) => stream,
+                    None => self.cluster.exec(&self.name, &door).await?,
+                });
                 input.write_u64(number).await?;
                 let output = tokio_util::io::InspectReader::new(output, |bytes| {
                     heard = if bytes.is_empty() { heard } else { Instant::now() }
@@ -108,10 +114,15 @@ impl Tenant {
         tenant
     }
 
-    pub(super) async fn link(&mut self, guest: Vec<String>) -> Result<(Link, Incoming)> {
+    /// `door` is the program that leads to the guest, and `open` a stream to it, if there is one already.
+    pub(super) async fn link(
+        &mut self,
+        door: Vec<String>,
+        open: Option<DuplexStream>,
+    ) -> Result<(Link, Incoming)> {
         let ((mut lifeline, end), ended) = (Lifeline::new(), self.end.clone());
         lifeline.pulse = Some(PULSE);
-        let carrying = self.address.clone().carry(lifeline, guest);
+        let carrying = self.address.clone().carry(lifeline, door, open);
         self.tasks.spawn(async move { drop(ended.send_replace(carrying.await)) });
         match Link::connect(end, Side::Host).await {
             Err(wire::link::HandshakeError::Closed(_)) => Err(anyhow::Error::msg(self.ended().await)),
