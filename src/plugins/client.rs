@@ -110,7 +110,10 @@ pub fn result_of(call: &Call, answer: CallToolResult) -> ToolResult {
         texts.push(answer.structured_content.map_or("[no output]".into(), |content| content.to_string()));
     }
     let text = excerpt(&texts.join("\n"), RESULT_BYTES);
-    ToolResult { image, ..call.result(if answer.is_error == Some(true) { Err(text) } else { Ok(text) }) }
+    ToolResult {
+        image: image.map(Box::new),
+        ..call.result(if answer.is_error == Some(true) { Err(text) } else { Ok(text) })
+    }
 }
 
 /// A provider would refuse the whole conversation for an image that is none.

@@ -29,7 +29,7 @@ static COMMANDS_RUN: AtomicU64 = AtomicU64::new(0);
 #[derive(Debug)]
 pub(crate) struct Output {
     pub(crate) text: String,
-    pub(crate) image: Option<Image>,
+    pub(crate) image: Option<Box<Image>>,
 }
 
 impl From<String> for Output {

@@ -272,7 +272,7 @@ pub struct ToolResult {
     pub call_id: String,
     pub text: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub image: Option<Image>,
+    pub image: Option<Box<Image>>,
     /// The tool could not do its job. A command's exit code is not such a failure.
     pub failed: bool,
 }
@@ -331,7 +331,7 @@ pub struct Block {
     pub content: Content,
     /// Signatures and encrypted reasoning that the provider wants back unchanged.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub seal: Option<serde_json::Value>,
+    pub seal: Option<Box<serde_json::Value>>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

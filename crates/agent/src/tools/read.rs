@@ -55,7 +55,7 @@ pub(super) fn run(path: &Path, request: &Arguments) -> Result<Output> {
         ensure!(size <= IMAGE_BYTES, "{name} has {size} bytes; scale it down to under {IMAGE_BYTES}");
         let image =
             Image { media_type: media_type.into(), base64: BASE64_STANDARD.encode(std::fs::read(path)?) };
-        return Ok(Output { text: format!("{name}: {media_type}, {size} bytes"), image: Some(image) });
+        return Ok(Output { text: format!("{name}: {media_type}, {size} bytes"), image: Some(image.into()) });
     }
     ensure!(!start.contains(&0), "{name} is a binary file of {size} bytes");
     if size > 2 * RESULT_BYTES as u64 && request.offset.is_none() && request.limit.is_none() {

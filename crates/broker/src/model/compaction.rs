@@ -24,9 +24,12 @@ impl Transcript {
     pub fn prune(&mut self, kept_bytes: usize) {
         let (recent, newest) = (self.start_of_recent(kept_bytes), self.start_of_recent(0));
         let (mut read, mut changed) = (HashSet::new(), HashSet::new());
-        for (place, turn) in self.turns.iter_mut().enumerate().rev() {
-            let Turn::Input(input) = turn else { continue };
-            for (call, result) in input.results.iter_mut().rev() {
+        for place in (1..self.turns.len()).rev() {
+            let [Turn::Model(reply), Turn::Input(input)] = &mut self.turns[place - 1..=place] else {
+                continue;
+            };
+            let answered: Vec<_> = reply.calls().zip(&mut input.results).collect();
+            for (call, (_, result)) in answered.into_iter().rev() {
                 let path =
                     serde_json::from_str::<Value>(&call.arguments).unwrap_or_default()["path"].to_string();
                 let is_superseded =

@@ -63,7 +63,7 @@ impl Draft {
     }
 
     pub(super) fn seal(&mut self, place: usize) -> &mut Value {
-        self.blocks[place].seal.get_or_insert(Value::Null)
+        self.blocks[place].seal.get_or_insert_default()
     }
 
     pub(super) fn texts_mut(&mut self) -> impl Iterator<Item = &mut String> {

@@ -74,6 +74,7 @@ impl Pricing {
 }
 
 /// What it takes to price a request by where it goes.
+#[derive(Default)]
 pub struct Tariffs {
     /// Each provider's place and name. The user's own come first.
     pub(super) providers: Vec<(Origin, String)>,

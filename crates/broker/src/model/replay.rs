@@ -12,6 +12,7 @@ use wire::conversation::{Call, Content, Reply};
 use super::Progress;
 use super::draft::{self, Draft, Stop};
 
+const MOST_MEBIBYTES: usize = 256;
 const FORMAT_HINT: &str = r#"each line is one reply, such as {"text": "…", "calls": [{"name": "shell", "arguments": {"command": "ls"}}]}"#;
 
 #[derive(Serialize, Deserialize)]
@@ -38,7 +39,7 @@ pub(super) struct Replay(VecDeque<Recorded>);
 
 impl Replay {
     pub(super) fn load(file: &Path) -> Result<Self> {
-        let text = fs_err::read_to_string(file)
+        let text = crate::read_text(file, MOST_MEBIBYTES)
             .context("could not read the recording")
             .hint("the path follows `replay/`, so an absolute one reads replay//home/…")?;
         let replies = serde_json::Deserializer::from_str(text.trim_start_matches('\u{feff}')).into_iter();

@@ -49,8 +49,8 @@ pub(super) enum Turn {
 /// All that comes between two replies.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Input {
-    /// In the order of the calls.
-    pub(super) results: Vec<(Call, ToolResult)>,
+    /// In the order of the calls, each with its tool's name.
+    pub(super) results: Vec<(String, ToolResult)>,
     pub(super) texts: Vec<String>,
 }
 
@@ -170,7 +170,7 @@ impl Transcript {
             self.bytes += bytes_of(&result);
             self.extend_input(|input| {
                 input.results.reserve_exact(1);
-                input.results.push((call, result));
+                input.results.push((call.name, result));
             });
         }
     }

@@ -67,7 +67,7 @@ impl Dialect for Anthropic {
     }
 
     fn encode_input(&self, input: &Input, is_latest: bool) -> Vec<Value> {
-        let results = input.results.iter().map(|(call, result)| {
+        let results = input.results.iter().map(|(_, result)| {
             let content = match &result.image {
                 Some(image) => json!([
                     { "type": "text", "text": result.text },
@@ -75,7 +75,7 @@ impl Dialect for Anthropic {
                 ]),
                 None => json!(result.text),
             };
-            json!({ "type": "tool_result", "tool_use_id": plain_id(&call.id), "content": content, "is_error": result.failed })
+            json!({ "type": "tool_result", "tool_use_id": plain_id(&result.call_id), "content": content, "is_error": result.failed })
         });
         let mut blocks: Vec<_> =
             results.chain(input.texts.iter().map(|text| json!({ "type": "text", "text": text }))).collect();

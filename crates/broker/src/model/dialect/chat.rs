@@ -45,7 +45,7 @@ impl Dialect for Chat {
         let results = input.results.iter();
         let mut messages: Vec<_> = results
             .clone()
-            .map(|(call, result)| json!({ "role": "tool", "tool_call_id": call.id, "content": result.text }))
+            .map(|(_, result)| json!({ "role": "tool", "tool_call_id": result.call_id, "content": result.text }))
             .collect();
         // Only a user's message can hold an image.
         let images = results.filter_map(|(_, result)| result.image.as_ref());

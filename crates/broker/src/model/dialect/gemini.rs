@@ -1,7 +1,7 @@
 //! Google's Gemini API, which Vertex AI also speaks.
 
 use serde_json::{Value, json};
-use wire::conversation::{Block, Call, Content, Preamble, Usage};
+use wire::conversation::{Block, Content, Preamble, Usage};
 
 use super::{Dialect, Envelope, arguments_object, count, list, nonempty, sealed};
 use crate::model::draft::{self, Draft, OWN_ID_PREFIX, Stop};
@@ -53,9 +53,9 @@ impl Dialect for Gemini {
     }
 
     fn encode_input(&self, input: &Input, _: bool) -> Vec<Value> {
-        let results = input.results.iter().map(|(call, result)| {
+        let results = input.results.iter().map(|(tool, result)| {
             let response = json!({ if result.failed { "error" } else { "output" }: result.text });
-            json!({ "functionResponse": with_id(call, json!({ "name": call.name, "response": response })) })
+            json!({ "functionResponse": with_id(&result.call_id, json!({ "name": tool, "response": response })) })
         });
         let images = input.results.iter().filter_map(|(_, result)| result.image.as_ref());
         let images = images
@@ -79,7 +79,7 @@ impl Dialect for Gemini {
                 Content::Call(call) => {
                     signature = signature.or((!is_own).then(|| FOREIGN_SIGNATURE.into()));
                     let arguments = arguments_object(call).unwrap_or_else(|| json!({}));
-                    json!({ "functionCall": with_id(call, json!({ "name": call.name, "args": arguments })) })
+                    json!({ "functionCall": with_id(&call.id, json!({ "name": call.name, "args": arguments })) })
                 }
             };
             if let Some(signature) = signature {
@@ -127,9 +127,9 @@ impl Dialect for Gemini {
 }
 
 /// Where the server gave no id, it takes none.
-fn with_id(call: &Call, mut part: Value) -> Value {
-    if !call.id.starts_with(OWN_ID_PREFIX) {
-        part["id"] = json!(call.id);
+fn with_id(id: &str, mut part: Value) -> Value {
+    if !id.starts_with(OWN_ID_PREFIX) {
+        part["id"] = json!(id);
     }
     part
 }

@@ -24,8 +24,8 @@ pub(super) fn preamble(native: &Preamble) -> Preamble {
 pub(super) fn turn(native: &Turn) -> Turn {
     match native {
         Turn::Input(Input { results, texts }) => {
-            let results = results.iter().map(|(call, result)| {
-                format!("<tool_result name={:?}>\n{}\n</tool_result>", call.name, result.text)
+            let results = results.iter().map(|(tool, result)| {
+                format!("<tool_result name={tool:?}>\n{}\n</tool_result>", result.text)
             });
             Turn::Input(Input {
                 results: Vec::new(),

@@ -46,7 +46,7 @@ impl Dialect for Responses {
     }
 
     fn encode_input(&self, input: &Input, _: bool) -> Vec<Value> {
-        let results = input.results.iter().map(|(call, result)| {
+        let results = input.results.iter().map(|(_, result)| {
             let output = match &result.image {
                 Some(image) => json!([
                     { "type": "input_text", "text": result.text },
@@ -54,7 +54,7 @@ impl Dialect for Responses {
                 ]),
                 None => json!(result.text),
             };
-            json!({ "type": "function_call_output", "call_id": call.id, "output": output })
+            json!({ "type": "function_call_output", "call_id": result.call_id, "output": output })
         });
         let texts = input.texts.iter().map(|text| message("user", "input_text", text));
         results.chain(texts).collect()
@@ -157,5 +157,5 @@ fn add_item(item: &Value, draft: &mut Draft) {
         Some("function_call") => (draft::call(&item["call_id"], &item["name"], &item["arguments"]), None),
         _ => return,
     };
-    draft.blocks.push(Block { content, seal });
+    draft.blocks.push(Block { content, seal: seal.map(Box::new) });
 }
