@@ -1,4 +1,4 @@
-//! What `.ci/fuzz` feeds with hostile bytes: each parser of ours, with what must hold of its result.
+//! What the crate `fuzzing` feeds with hostile bytes: each parser of ours, with what must hold of its result.
 
 use std::sync::Arc;
 
@@ -73,34 +73,5 @@ mod tests {
     #[test]
     fn the_rule_offered_for_a_path_with_a_unicode_space_allows_it() {
         super::rules("https://a.test/x\u{a0}y".as_bytes());
-    }
-
-    #[test]
-    fn mutations_of_valid_input_break_nothing() {
-        let id = "1".repeat(40);
-        let push = format!("0063{id} {id} refs/heads/a\x000000");
-        type Target = fn(&[u8]);
-        let seeds: [(Target, &[u8]); 4] = [
-            (super::rules, b"GET,POST https://a.test:8443/v1/*/%2f**"),
-            (super::push, push.as_bytes()),
-            (super::scrubbing, b"\x03s3%2Fcr%25et%2B\\\"\0czMvY3IlZXQrIg=="),
-            (super::websocket, b"\x01\x03s3/\x89\x00\x80\x07cr%et+\""),
-        ];
-        let mut random = fastrand::Rng::with_seed(6);
-        for (target, seed) in seeds.iter().cycle().take(8000) {
-            let mut data = seed.to_vec();
-            for _ in 0..random.usize(0..4) {
-                let (at, byte) = (
-                    random.usize(..data.len()),
-                    if random.bool() { random.u8(..) } else { seed[random.usize(..seed.len())] },
-                );
-                match random.u8(..3) {
-                    0 => data[at] = byte,
-                    1 => data.insert(at, byte),
-                    _ => drop(data.remove(at)),
-                }
-            }
-            target(&data);
-        }
     }
 }
