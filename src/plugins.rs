@@ -118,7 +118,7 @@ impl Plugins {
 
     /// The tools that the built-in agent's model is shown.
     pub async fn offer(&self) -> Vec<ToolSpec> {
-        self.catch_up().await;
+        self.catch_up(Plugin::is_stale).await;
         let all = self.all.borrow();
         let catalogs: Vec<_> =
             all.iter().map(|(name, plugin)| (name.as_str(), plugin.catalog.borrow())).collect();
@@ -169,7 +169,8 @@ impl Plugins {
     }
 
     async fn all_tools(&self) -> Vec<ToolSpec> {
-        self.catch_up().await;
+        // A vendor's agent has no `load_tools` with which to try a failed one again.
+        self.catch_up(|plugin| plugin.is_stale() || plugin.catalog.borrow().tools.is_none()).await;
         let tools = |plugin: &Rc<Plugin>| plugin.catalog.borrow().tools.clone().unwrap_or_default();
         self.all.borrow().values().flat_map(tools).map(|tool| tool.spec).collect()
     }
@@ -181,10 +182,10 @@ impl Plugins {
     }
 
     /// Only a plugin whose tools are not known has to start before it is called.
-    async fn catch_up(&self) {
+    async fn catch_up(&self, must_list: fn(&Plugin) -> bool) {
         self.reload();
         let mut due = self.new.take();
-        due.retain(|plugin| plugin.is_stale());
+        due.retain(|plugin| must_list(plugin));
         due.extend(self.all.borrow().values().filter(|plugin| plugin.has_new_tools()).cloned());
         if due.is_empty() {
             return;

@@ -122,7 +122,7 @@ fn body(fields: &Value, file: Option<(&str, &(String, Bytes))>) -> (Bytes, Strin
 }
 
 /// Ids come as numbers and as text.
-fn id(value: &Value) -> String {
+pub fn id(value: &Value) -> String {
     value.as_str().map_or(value.to_string(), str::to_owned)
 }
 

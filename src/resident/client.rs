@@ -28,11 +28,17 @@ pub async fn chat(name: &str, first: Option<String>, json: bool) -> Result<u8> {
     let (agent, (closer, closing)) =
         (Agent { home, store, name: super::find(home, name)?.leak() }, watch::channel(()));
     let chatting = async {
-        let keeping = match background::connect(&agent.state()).await {
-            Some(_) => None,
-            None => Some(spawn_local(Keeper::open(agent).map_err(bad_usage)?.run(false, closing))),
+        // Every connection counts as a terminal, so one that only looked would lose the posts that wait.
+        let (connection, keeping) = match background::connect(&agent.state()).await {
+            Some(connection) => (connection, None),
+            None => {
+                let keeping = spawn_local(Keeper::open(agent).map_err(bad_usage)?.run(false, closing));
+                (
+                    background::connect(&agent.state()).await.context("the agent does not listen")?,
+                    Some(keeping),
+                )
+            }
         };
-        let connection = background::connect(&agent.state()).await.context("the agent does not listen")?;
         let ended = attend(agent, connection, first, json).await;
         drop(closer);
         futures_util::future::join_all(keeping).await;

@@ -230,11 +230,11 @@ async fn work(
     });
     let hearing = async {
         while let Ok(news) = frame::receive(&mut input).await {
+            if matches!(news, News::Posted | News::Doing(_, None)) {
+                reception.troubles.borrow_mut().remove(WORKER);
+            }
             match news {
-                News::Posted => {
-                    reception.troubles.borrow_mut().remove(WORKER);
-                    reception.courier.deliver();
-                }
+                News::Posted => reception.courier.deliver(),
                 News::Rescheduled => is_due.set(true),
                 News::Doing(chat, doing) => reception.courier.show_doing(chat, doing),
             }

@@ -190,6 +190,14 @@ impl Routine {
         }
     }
 
+    pub fn own_session(&self) -> String {
+        format!("routine:{}", self.id)
+    }
+
+    fn describe_in(&self, usual: &TimeZone) -> String {
+        format!("{} {}", self.describe(), usual.iana_name().unwrap_or_default())
+    }
+
     pub fn describe(&self) -> String {
         let parts =
             [("", &self.schedule), ("every ", &self.every), ("at ", &self.at), ("in ", &self.timezone)];
@@ -249,7 +257,7 @@ impl Heartbeat {
             .flatten()
             .flatten()
             .find(|entry| entry.file_name().eq_ignore_ascii_case("HEARTBEAT.md"));
-        let text = file.map(|file| fs_err::read_to_string(file.path())).transpose()?.unwrap_or_default();
+        let text = file.map(|file| crate::config::read(&file.path())).transpose()?.unwrap_or_default();
         let (text, account) =
             (text.trim_start_matches('\u{feff}'), agent.mark(HEARTBEAT, &now.date().to_string()));
         if !self.is_active(now.time())?
@@ -267,7 +275,7 @@ impl Heartbeat {
 fn has_tasks(text: &str) -> bool {
     let mut is_heading = false;
     Parser::new_ext(text, Options::ENABLE_TASKLISTS).any(|event| {
-        is_heading = matches!(event, Event::Start(Tag::Heading { .. })) || is_heading && event != Event::End(TagEnd::Paragraph) && !matches!(event, Event::End(TagEnd::Heading(_)));
+        is_heading = matches!(event, Event::Start(Tag::Heading { .. })) || is_heading && !matches!(event, Event::End(TagEnd::Heading(_)));
         matches!(event, Event::Text(text) | Event::Code(text) if !is_heading && text.contains(char::is_alphanumeric))
     })
 }
@@ -282,6 +290,15 @@ pub fn own(agent: Agent) -> Result<Vec<Routine>> {
         .collect())
 }
 
+/// With its first run, which is then made up however late a service first sees it.
+pub fn keep_own(agent: Agent, routine: &Routine, usual: &TimeZone, first: Timestamp) -> Result<()> {
+    let due = Due { timing: routine.describe_in(usual), next: Some(first) };
+    agent.store.atomically(|| {
+        agent.store.set_bookmark(&agent.mark("routine", &routine.id), routine)?;
+        agent.store.set_bookmark(&agent.mark("due", &routine.id), &due)
+    })
+}
+
 /// Queues each that is due, once however many runs were missed. Returns when the next is.
 pub fn fire(agent: Agent, settings: &Settings, now: Timestamp) -> Result<Option<Timestamp>> {
     let (usual, store, mut times) = (settings.zone(), agent.store, Vec::new());
@@ -292,7 +309,7 @@ pub fn fire(agent: Agent, settings: &Settings, now: Timestamp) -> Result<Option<
         store.bookmarks_under(&agent.mark("due", ""))?.into_iter().collect();
     for routine in settings.cron.iter().chain(&own).chain(&heartbeat) {
         let (timing, mark) = (routine.timing(&usual)?, agent.mark("due", &routine.id));
-        let described = format!("{} {}", routine.describe(), usual.iana_name().unwrap_or_default());
+        let described = routine.describe_in(&usual);
         let known = dues.remove(&routine.id).filter(|due| due.timing == described).map(|due| due.next);
         let mut next = known
             .unwrap_or_else(|| timing.after(if matches!(timing, Timing::At(_)) { now - GRACE } else { now }));
@@ -317,7 +334,7 @@ pub fn fire(agent: Agent, settings: &Settings, now: Timestamp) -> Result<Option<
 fn queue(agent: Agent, settings: &Settings, routine: &Routine, due: Timestamp, now: Timestamp) -> Result<()> {
     let to = routine.destination(settings);
     let chat = match routine.session {
-        Session::Own => format!("routine:{}", routine.id),
+        Session::Own => routine.own_session(),
         Session::Main => {
             to.clone().filter(|to| !mail::is_webhook(to)).unwrap_or(settings.owner_s_chats().swap_remove(0))
         }
@@ -421,6 +438,16 @@ mod tests {
         assert_eq!(runs(agent, &job("b", "at = 2027-02-03T10:00:00"), "b", times), ["03 10:00"]);
         assert_eq!(runs(agent, &job("c", "every = '1D'"), "c", times), ["02 08:00"]);
         assert!(runs(agent, &job("d", "at = '2027-01-01T10:00'"), "d", times).is_empty());
+    }
+
+    #[test]
+    fn the_agent_s_own_one_off_runs_however_late_it_is_first_seen() {
+        let folder = tempfile::tempdir().unwrap();
+        let (agent, time) = (agent(&folder), "2027-02-03T10:00Z");
+        let routine =
+            Routine { id: "tea".into(), prompt: "Go.".into(), at: Some(time.into()), ..Routine::default() };
+        keep_own(agent, &routine, &zone(Some("UTC"), &TimeZone::UTC).unwrap(), at(time)).unwrap();
+        assert_eq!(runs(agent, "timezone = 'UTC'", "tea", hours("2027-02-05T00:00Z", 2)), ["03 10:00"]);
     }
 
     #[test]

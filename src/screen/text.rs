@@ -110,7 +110,7 @@ pub fn clock(time: jiff::Timestamp) -> String {
 /// As a block of Markdown that nothing in it can end.
 pub fn fenced(text: &str) -> String {
     let fence = "`".repeat(text.split(|c| c != '`').map(str::len).max().unwrap_or(0).max(2) + 1);
-    format!("{fence}\n{}\n{fence}", text.trim_end())
+    format!("{fence}\n{}\n{fence}", text.trim_end_matches('\n'))
 }
 
 pub fn megabytes(bytes: u64) -> String {

@@ -132,6 +132,7 @@ impl Checkout {
             words[0],
             String::from_utf8_lossy(output.stderr.trim_ascii())
         );
-        Ok(String::from_utf8_lossy(output.stdout.trim_ascii_end()).into_owned())
+        // A patch's last line can be a space.
+        Ok(String::from_utf8_lossy(&output.stdout).trim_end_matches('\n').to_owned())
     }
 }

@@ -28,7 +28,7 @@ pub async fn carry_out(watcher: &Watcher<'_>, request: &mut Request, signals: &m
     request.tries += 1;
     request.save(watcher.store)?;
     let (outcome, went_well) = match attempt(watcher, request, signals).await {
-        Ok((outcome, went_well)) => (Some(outcome), went_well),
+        Ok(ended) => ended,
         Err(error) if error.is::<Interrupted>() => return Err(error),
         Err(error) => {
             let reason = format!("failed: {}", Report::of(&unmarked(error)).summary());
@@ -41,11 +41,11 @@ pub async fn carry_out(watcher: &Watcher<'_>, request: &mut Request, signals: &m
                     posts::body(request, "I could not carry this out. My host's log says why.", "", "none");
                 let _ = posts::reply(&watcher.github, request, body).await;
             }
-            (Some(reason), false)
+            (reason, false)
         }
     };
-    outcome.iter().for_each(|outcome| tell(&format!("{}: {outcome}", request.place())));
-    request.outcome = outcome;
+    tell(&format!("{}: {outcome}", request.place()));
+    request.outcome = Some(outcome);
     request.save(watcher.store).map(|()| went_well)
 }
 
@@ -148,8 +148,8 @@ async fn prepare(
         earlier.sort_by_key(|post| post.created_at);
     }
     let (mut people, mut context) = (People::of(watcher, &request.repository), Vec::new());
-    for post in earlier.iter().rev().filter(|post| post.id != request.id).take(COMMENTS_SHOWN) {
-        if people.include(post.author()).await? {
+    for post in earlier.iter().rev().filter(|post| post.id != request.id) {
+        if context.len() < COMMENTS_SHOWN && people.include(post.author()).await? {
             let place = post.path.as_ref().map(|file| format!(", on {file}")).unwrap_or_default();
             context.push(format!("{}{place}:\n{}", post.author(), post.text()));
         }
@@ -239,7 +239,9 @@ async fn publish(watcher: &Watcher<'_>, request: &Request, checkout: &Checkout) 
         _ if patch.is_empty() => "There is nothing to push.".to_owned(),
         (None, _) => {
             said = format!("{}\n\n{said}", fenced(&format!("{patch:.POST_CHARACTERS$}")));
-            "This comes from a fork, so here is a patch.".to_owned()
+            let is_cut = patch.chars().count() > POST_CHARACTERS;
+            let what = if is_cut { "the start of a patch that is too long to post" } else { "a patch" };
+            format!("This comes from a fork, so here is {what}.")
         }
         (Some(branch), None) => checkout.push(branch).await.map(|()| format!("Pushed to `{branch}`."))?,
         (Some(branch), Some(base)) => {

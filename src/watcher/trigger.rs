@@ -5,6 +5,10 @@ use pulldown_cmark::{Event, Options, Parser, Tag, TagEnd};
 use super::request::Mode;
 
 const QUOTES: [(char, char); 4] = [('"', '"'), ('\'', '\''), ('“', '”'), ('‘', '’')];
+const QUESTIONS: [&str; 10] = ["how", "why", "what", "where", "when", "which", "who", "is", "does", "should"];
+/// After one of these, the name of a mode is only part of what is to be made.
+const ORDERS: [&str; 9] =
+    ["add", "change", "create", "delete", "move", "refactor", "remove", "rename", "update"];
 
 /// `word` is in lower case. It counts only in the author's own words, so not in a quotation or in code.
 pub fn mode(text: &str, word: &str) -> Option<Mode> {
@@ -26,10 +30,12 @@ pub fn mode(text: &str, word: &str) -> Option<Mode> {
             _ => None,
         })
     };
-    let is_question = ["how", "why", "what", "where", "when", "which", "who", "is", "does", "should"]
-        .contains(
-            &after.split(|c: char| !c.is_alphanumeric()).find(|word| !word.is_empty()).unwrap_or_default(),
-        );
+    let mut words = after.split(|c: char| !c.is_alphanumeric());
+    let opening = words.find(|word| !["", "please"].contains(word)).unwrap_or_default();
+    if ORDERS.contains(&opening) {
+        return Some(Mode::Implement);
+    }
+    let is_question = QUESTIONS.contains(&opening);
     let elsewhere =
         || if after.contains(char::is_alphanumeric) { None } else { named(before).or_else(|| named(&own)) };
     let usual = if is_question || line.contains('?') { Mode::Answer } else { Mode::Implement };
@@ -81,6 +87,7 @@ mod tests {
         use Mode::{Answer, Fix, Implement, Review};
         for (text, expected) in [
             ("!Steading add a flag", Some(Implement)),
+            ("!steading please add a review button", Some(Implement)),
             ("It's broken.\r\n\r\n**!steading**, can you fix the parser's test?", Some(Fix)),
             ("!steading please do a code review, and say what to fix", Some(Review)),
             ("Review this.\n!steading", Some(Review)),

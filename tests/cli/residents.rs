@@ -69,6 +69,13 @@ fn a_change_is_written_back_after_its_step_and_a_conflict_keeps_both_versions() 
 }
 
 #[test]
+fn a_huge_file_stays_in_the_sandbox_and_fails_no_turn() {
+    let house = Household::new(Rig::new(), "");
+    assert_holds(&house.say(&["$ truncate -s 17G disk.img; echo hi > note", "$ ls"]), &["disk.img"]);
+    assert_eq!([house.read("workspace/disk.img"), house.read("workspace/note")], ["(absent)", "hi\n"]);
+}
+
+#[test]
 fn init_makes_an_agent_by_flags_or_by_questions_and_replaces_none() {
     let house = Household::new(Rig::new(), "");
     house.steading(&["init", "ada"]).exited(2).said(&["taken"]);

@@ -153,6 +153,7 @@ fn each_request_runs_once_across_repositories_pages_and_restarts_and_a_quiet_pol
         );
     }
     assert!(scene.talks().iter().all(|talk| !talk.concat().contains("chatter")));
+    assert_holds(&scene.talks()[0].concat(), &["ada:\n!steading answer this too"]);
     scene.github.hub().answered.clear();
     scene.once().succeeded();
     let statuses: Vec<_> = scene.github.hub().answered.iter().map(|(_, status)| *status).collect();

@@ -82,6 +82,11 @@ async fn report(survey: &Survey, stream: &mut Stream, processes: &Processes) -> 
     for path in deleted {
         frame::send(stream, &Found::Deleted(path)).await?;
     }
+    if let Some(most) = survey.file_bytes {
+        changes
+            .files
+            .retain(|(path, _)| root.join(path).symlink_metadata().map_or(0, |file| file.len()) <= most);
+    }
     for (path, mode) in changes.files {
         let Some((stamp, content)) = open(&root.join(&path), mode)? else {
             frame::send(stream, &Found::Deleted(path)).await?;

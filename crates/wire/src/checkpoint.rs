@@ -23,6 +23,8 @@ pub struct Survey {
     pub output: Option<OsString>,
     /// Only the sources that the host lists are looked at.
     pub is_partial: bool,
+    /// A larger file is passed over.
+    pub file_bytes: Option<u64>,
     /// Ignore rules for the root where it is not a repository.
     pub excludes: String,
     pub repositories: Vec<Repository>,

@@ -42,6 +42,7 @@ impl Lifeline {
             *confirmed = count;
             io::Result::Ok(more)
         };
+        // Without a pulse no beat is sent, and nothing times out in practice.
         let period = pulse.unwrap_or(Duration::from_hours(24));
         connection.write_u64(*delivered).await?;
         confirm(unconfirmed, tokio::time::timeout(period * SILENT_PULSES, connection.read_u64()).await??)?;

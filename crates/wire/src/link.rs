@@ -12,7 +12,7 @@ use tokio_util::compat::{Compat, FuturesAsyncReadCompatExt, TokioAsyncReadCompat
 use crate::limits;
 
 /// Raised whenever a message changes. Host and guest must agree exactly.
-pub const VERSION: u32 = 8;
+pub const VERSION: u32 = 9;
 const MAGIC: &[u8; 8] = b"steading";
 
 /// Poll both directions of a stream from one task: they share a waker.

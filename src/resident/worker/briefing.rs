@@ -45,7 +45,7 @@ impl Talk {
         for path in blocks.map(|name| format!("blocks/{name}")).filter(sees) {
             let text = read(&folder.join(&path), BLOCK_CHARACTERS.min(left)).unwrap_or_else(|error| {
                 log(&format!("warning: {error:#}"));
-                "[It cannot be read as UTF-8 text.]".into()
+                "[It is far too large, or is not UTF-8 text.]".into()
             });
             left = left.saturating_sub(text.len() + path.len());
             system += &format!("\n<block file={path:?}>\n{text}\n</block>\n");
@@ -100,7 +100,7 @@ fn files_in(folder: &Path) -> Vec<String> {
 }
 
 fn read(file: &Path, most: usize) -> Result<String> {
-    let text = fs_err::read_to_string(file)?.trim_start_matches('\u{feff}').trim().replace("\r\n", "\n");
+    let text = crate::config::read(file)?.trim_start_matches('\u{feff}').trim().replace("\r\n", "\n");
     Ok(if text.chars().count() > most {
         format!("{text:.most$}\n[It is cut off here, because it is too long.]")
     } else {

@@ -11,7 +11,8 @@ use workspace::{PatchStyle, Storage};
 use super::talk::{Talk, Thread};
 use crate::commands::{apply, rewind};
 use crate::person::Input;
-use crate::resident::mail::{Act, Post};
+use crate::resident::channel::file_bytes;
+use crate::resident::mail::{self, Act, Post};
 use crate::screen::Page;
 use crate::screen::text::{dollars, fenced};
 use crate::session::Session;
@@ -215,6 +216,12 @@ impl Talk {
             }
             _ => {
                 let patch = session.storage.patch(&apply::checkpoint_of(session)?, PatchStyle::Readable)?;
+                if patch.len() as u64 > file_bytes(mail::service_of(&self.chat)) {
+                    return Ok(Post::of(format!(
+                        "It is too large to send. `steading diff {}` shows it.",
+                        session.id()
+                    )));
+                }
                 let file = self.parcel()?.keep().join(format!("{}.diff", session.id()));
                 return fs_err::write(&file, patch)
                     .map(|()| Post { files: vec![file], ..Post::default() })

@@ -79,6 +79,7 @@ impl Mirror {
             root: self.root.clone().into(),
             output: None,
             is_partial: false,
+            file_bytes: Some(FILE_BYTES),
             excludes: String::new(),
             repositories: Vec::new(),
         };
@@ -169,17 +170,20 @@ impl Mirror {
         entry: &mut Entry,
     ) -> Option<String> {
         let present = content_of(&place.file);
-        if present.is_some() && present != entry.agreed && present != content {
-            let ending = format!("{CONFLICT}{}", moment());
-            place.file.as_mut_os_string().push(&ending);
-            entry.is_overruled = self.replace(path, &place, Some(draft)).is_ok();
+        let is_conflict = present.is_some() && present != entry.agreed && present != content;
+        let ending = if is_conflict { format!("{CONFLICT}{}", moment()) } else { String::new() };
+        place.file.as_mut_os_string().push(&ending);
+        if present != content
+            && let Err(error) = self.replace(path, &place, Some(draft))
+        {
+            // Without its stamp, it comes again, and nothing is put over it meanwhile.
+            entry.guest = None;
+            return Some(format!("{path} could not be kept outside the sandbox: {}.", error.kind()));
+        } else if is_conflict {
+            entry.is_overruled = true;
             return Some(format!(
                 "{path} has been changed elsewhere too. It now has that version, and yours is {path}{ending}."
             ));
-        } else if present != content
-            && let Err(error) = self.replace(path, &place, Some(draft))
-        {
-            return Some(format!("{path} could not be kept outside the sandbox: {}.", error.kind()));
         }
         (entry.agreed, entry.is_overruled) = (content, false);
         None

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use broker::{Gate, Notice};
 use futures_util::FutureExt;
-use sandbox::{Access, Sandbox};
+use sandbox::{Access, Mount, Sandbox};
 use tokio::sync::Mutex;
 use workspace::{Checkpoint, Parcel, Project, Storage};
 
@@ -153,7 +153,10 @@ impl Room {
         );
         let storage = Storage::new(agent.state().join("sandboxes").join(name.replace(' ', "+")));
         let root = if isolates { PathBuf::from(ROOT) } else { storage.copy() };
-        fs_err::create_dir_all(storage.copy())?;
+        // The mirror carries only files, and the prompt speaks of these folders from the start.
+        ["memories", "skills"]
+            .iter()
+            .try_for_each(|part| fs_err::create_dir_all(storage.copy().join(part)))?;
         let mut spec = home.lasting_sandbox(equipment, &storage, &root, choices.mounts.clone())?;
         spec.executables = settings.executables.clone();
 
@@ -164,8 +167,13 @@ impl Room {
             let (proxy, gate, notices) = wiring.open_for(&mut spec, home, &session.summary)?;
             let mut sandbox = spec.launch_somehow()?.connect(&spec).await?;
             proxy.attend(sandbox.connections.take());
-            if spec.backend.is_machine() && !choices.mounts.is_empty() {
-                let parcels = choices.mounts.iter().map(|mount| Parcel::of(mount, spec.hidden.clone()));
+            if spec.backend.is_machine() {
+                let folders = Mount::new(storage.copy(), &root, Access::Writable);
+                let parcels = choices
+                    .mounts
+                    .iter()
+                    .chain([&folders])
+                    .map(|mount| Parcel::of(mount, spec.hidden.clone()));
                 workspace::send_parcels(&sandbox.link, parcels.collect()).await?;
             }
             sandbox.warnings.iter().try_for_each(|warning| session.warn(warning.clone()))?;

@@ -11,7 +11,7 @@ use wire::Open;
 use wire::conversation::{Call, ToolSpec};
 
 use super::talk::{Talk, Thread};
-use crate::resident::channel::{file_bytes, plain_name};
+use crate::resident::channel::{file_bytes, id, plain_name};
 use crate::resident::mail::{self, Act, News, Post};
 use crate::resident::routines::{self, HEARTBEAT, Routine, Timing};
 use crate::resident::visibility::Class;
@@ -104,21 +104,18 @@ fn arguments<T: serde::de::DeserializeOwned>(call: &Call) -> Result<T> {
     call.parse().map_err(anyhow::Error::msg)
 }
 
-fn id(value: serde_json::Value) -> String {
-    value.as_str().map_or(value.to_string(), str::to_owned)
-}
-
 impl Talk {
     pub async fn serve(&self, call: &Call, awaits_plan: bool) -> Result<String> {
         match call.name.as_str() {
             "send" => self.send(arguments(call)?, awaits_plan).await,
             "react" => {
                 let Reacting { emoji, message } = arguments(call)?;
-                let reply_to = message.map(id).or(self.letter.borrow().message.clone());
-                ensure!(reply_to.is_some() || self.chat == mail::TERMINAL, "there is no message to react to");
+                let chat = self.chat_named(None).ok().context("there is no chat to react in")?;
+                let reply_to = message.as_ref().map(id).or(self.letter.borrow().message.clone());
+                ensure!(reply_to.is_some() || chat == mail::TERMINAL, "there is no message to react to");
                 self.count_post()?;
                 self.worker.post(
-                    &self.chat,
+                    &chat,
                     &Post { act: Act::React, reply_to, ..Post::of(format!("{:.60}", emoji.trim())) },
                 )?;
                 Ok("It is on its way.".into())
@@ -174,7 +171,7 @@ impl Talk {
                 .await
                 .with_context(|| format!("cannot send {path}"))?;
         }
-        self.say(&chat, &Post { files, reply_to: reply_to.map(id), ..Post::of(text) })?;
+        self.say(&chat, &Post { files, reply_to: reply_to.as_ref().map(id), ..Post::of(text) })?;
         folders.into_iter().for_each(|folder| drop(folder.keep()));
         Ok("It is on its way.".into())
     }
@@ -276,10 +273,9 @@ impl Talk {
                 "it can run once a minute at most"
             );
             let first = timing.after(Timestamp::now()).context("that time has passed")?;
-            agent.store.set_bookmark(&mark, &routine)?;
+            routines::keep_own(agent, &routine, &zone, first)?;
             format!("It first runs on {}.", first.to_zoned_datetime(zone).strftime("%a %F at %R"))
         };
-        agent.store.remove_bookmark(&agent.mark("due", &id))?;
         self.worker.tell(News::Rescheduled);
         Ok(said)
     }

@@ -19,6 +19,8 @@ const USER_AGENT: &str = concat!("steading/", env!("CARGO_PKG_VERSION"));
 const ANSWER_BYTES: usize = 64 << 20;
 const REDIRECTS: usize = 10;
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
+/// A request gets another second for each this many bytes, or a large file would never go over a slow line.
+const SLOWEST_UPLOAD_BYTES: u64 = 32 << 10;
 
 impl Upstream {
     /// Follows redirects, and takes a login to no other place. `named` is what the user asked for: unless
@@ -56,12 +58,14 @@ impl Upstream {
     pub async fn ask(&self, mut request: Request<Bytes>) -> Result<Response<Bytes>> {
         request.headers_mut().entry(header::USER_AGENT).or_insert(USER_AGENT.try_into()?);
         let host = request.uri().host().unwrap_or_default().to_owned();
+        let patience =
+            ANSWER_TIMEOUT + Duration::from_secs(request.body().len() as u64 / SLOWEST_UPLOAD_BYTES);
         let asking = async {
             let (head, body) = self.send(request.map(whole_body), Reach::Anywhere).await?.into_parts();
             let body = Limited::new(body, ANSWER_BYTES).collect().await.map_err(anyhow::Error::from_boxed)?;
             Ok(Response::from_parts(head, body.to_bytes()))
         };
-        let answer = tokio::time::timeout(ANSWER_TIMEOUT, asking).await.context("no answer came").flatten();
+        let answer = tokio::time::timeout(patience, asking).await.context("no answer came").flatten();
         answer.with_context(|| format!("could not reach {host}"))
     }
 
