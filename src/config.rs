@@ -242,7 +242,7 @@ impl Search {
 impl Config {
     /// A missing file means the defaults.
     pub fn load(file: &Path) -> Result<Self> {
-        match std::fs::read_to_string(file) {
+        match read(file) {
             Ok(text) => parse(&text, file),
             Err(error) if error.kind() == std::io::ErrorKind::NotFound && !file.is_symlink() => {
                 Ok(Self::default())
@@ -273,6 +273,22 @@ impl Config {
     }
 }
 
+/// A file of settings, or of a resident agent's instructions.
+pub fn read(file: &Path) -> std::io::Result<String> {
+    broker::read_text(file, 4)
+}
+
+/// The page of the manual that describes this file. Only a recipe may have any name.
+fn page_on(file: &Path) -> &'static str {
+    match file.file_name().and_then(|name| name.to_str()) {
+        _ if file.parent().is_some_and(|folder| folder.ends_with("vendors")) => "vendors",
+        Some("config.toml") => "configuration",
+        Some("agent.toml") => "residents",
+        Some("steading.toml") => "network",
+        _ => "images",
+    }
+}
+
 /// Never quotes the line: it may hold a secret that was put there by mistake.
 pub fn parse<T: DeserializeOwned>(text: &str, file: &Path) -> Result<T> {
     let error = match toml::from_str(text) {
@@ -296,7 +312,7 @@ pub fn parse<T: DeserializeOwned>(text: &str, file: &Path) -> Result<T> {
                 format!("did you mean `{guess}`? Known here: {}", known.join(", ")),
             )
         }
-        _ => (message.to_owned(), "docs/configuration.md describes every key".to_owned()),
+        _ => (message.to_owned(), format!("docs/{}.md describes every key", page_on(file))),
     };
     Err(anyhow!("line {line}: {cause}").context(format!("{} is not valid", file.display()))).hint(hint)
 }
@@ -361,12 +377,5 @@ mod tests {
             let complaint = complaint(&format!("[providers.x]\napi_key = {value}"));
             assert!(complaint.starts_with("line 2") && !complaint.contains("hunter2"), "{complaint}");
         }
-    }
-
-    #[test]
-    fn the_manual_s_example_is_valid() {
-        let manual = include_str!("../docs/configuration.md");
-        let example = manual.split("```toml\n").nth(1).and_then(|rest| rest.split("```").next()).unwrap();
-        assert_eq!(parse::<Config>(example, Path::new("")).unwrap().sandbox.memory, Some(Size(8 << 30)));
     }
 }

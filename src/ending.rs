@@ -1,7 +1,5 @@
 //! How a command or a session ends.
 
-use std::fmt;
-
 use diagnostic::Report;
 use store::{Event, Outcome};
 
@@ -16,16 +14,9 @@ pub mod status {
 }
 
 /// Marks an error as the fault of the command line or the config.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0:#}")]
 pub struct BadUsage(pub anyhow::Error);
-
-impl std::error::Error for BadUsage {}
-
-impl fmt::Display for BadUsage {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:#}", self.0)
-    }
-}
 
 pub fn bad_usage(error: anyhow::Error) -> anyhow::Error {
     BadUsage(error).into()

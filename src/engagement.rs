@@ -200,8 +200,7 @@ impl<'a> Engagement<'a> {
         skills: &'s Skills,
         extensions: &'s Extensions,
     ) -> Result<Conversation<'s>> {
-        let task =
-            Task { has_hooks: extensions.hooks.has(Moment::BeforeTool), ..self.brief(running, skills)? };
+        let task = self.brief(running, skills, extensions)?;
         let (person, settings, grants) =
             (&self.person, &self.booking.config.agent, &self.booking.flags.grants);
         Ok(Conversation::new(
@@ -217,7 +216,7 @@ impl<'a> Engagement<'a> {
     }
 
     /// All that the agent is told.
-    fn brief(&self, running: &Running<'_>, skills: &Skills) -> Result<Task> {
+    fn brief(&self, running: &Running<'_>, skills: &Skills, extensions: &Extensions) -> Result<Task> {
         let (setting, settings) = (running.setting()?, &self.booking.config.agent);
         let place = Place {
             directory: setting.directory.display().to_string(),
@@ -259,7 +258,7 @@ impl<'a> Engagement<'a> {
                 repeats_before_warning: settings.repeats_before_warning,
             },
             is_subagent: false,
-            has_hooks: false,
+            has_hooks: extensions.hooks.has(Moment::BeforeTool),
         })
     }
 }

@@ -15,6 +15,8 @@ mod home;
 mod hooks;
 mod import;
 mod loops;
+#[cfg(test)]
+mod manual;
 mod mount;
 mod named;
 mod network;
@@ -50,8 +52,9 @@ fn main() -> ExitCode {
             std::env::args_os().skip(2).map(|word| word.to_string_lossy().into_owned()).collect();
         return finish(guest::main(&arguments).map(|()| status::DONE), status::FAILED, status::FAILED);
     }
+    let name = std::env::args_os().skip(1).find(|word| word.to_str() != Some("--json")).unwrap_or_default();
     // Every other code could be the command's own.
-    let (failed, bad_usage) = if first == "exec" || first == "ssh" || first == "attach" {
+    let (failed, bad_usage) = if name == "exec" || name == "ssh" || name == "attach" {
         (status::EXEC_FAILED, status::EXEC_FAILED)
     } else {
         (status::FAILED, status::BAD_USAGE)

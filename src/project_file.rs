@@ -152,6 +152,14 @@ impl ProjectFile {
         [documents, clones].into_iter().flatten().reduce(|first, second| format!("{first}\n{second}"))
     }
 
+    /// Empty unless it is trusted.
+    pub fn in_force(root: &Path, store: &Store) -> Result<Self> {
+        Ok(match Self::standing(root, store)? {
+            Standing::Trusted(file) => *file,
+            _ => Self::default(),
+        })
+    }
+
     /// A file that is not trusted is not even parsed.
     pub fn standing(root: &Path, store: &Store) -> Result<Standing> {
         let Some(text) = Self::text(root).transpose() else { return Ok(Standing::Absent) };

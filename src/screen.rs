@@ -13,7 +13,6 @@ pub mod table;
 pub mod text;
 pub mod transcript;
 
-use std::fmt;
 use std::io::{self, IsTerminal, Write};
 
 use anstyle::{AnsiColor, Style};
@@ -33,16 +32,9 @@ pub const YELLOW: Style = AnsiColor::Yellow.on_default();
 pub const CYAN: Style = AnsiColor::Cyan.on_default();
 
 /// Whoever read our output has had enough, as `head` does. That is no failure.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("the output was closed")]
 pub struct ReaderGone;
-
-impl std::error::Error for ReaderGone {}
-
-impl fmt::Display for ReaderGone {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("the output was closed")
-    }
-}
 
 /// Text on its way to one of the two outputs.
 pub struct Page {
@@ -113,6 +105,10 @@ impl Page {
     pub fn ring(&mut self) -> &mut Self {
         self.text.push('\x07');
         self
+    }
+
+    pub fn note(&mut self, text: &str) -> &mut Self {
+        self.labelled(CYAN.bold(), "note:", text)
     }
 
     pub fn warning(&mut self, text: &str) -> &mut Self {

@@ -5,6 +5,8 @@ use std::iter::Peekable;
 use std::str::Chars;
 
 const VALUE_BYTES: usize = 64 << 10;
+/// What all uses of variables may add up to.
+const COPIED_BYTES: usize = 4 << 20;
 const NESTING: usize = 16;
 /// The one flaw for which a shell, too, would refuse the file.
 pub const UNCLOSED: &str = "a quote or a brace is not closed";
@@ -16,12 +18,14 @@ struct Reader<'a> {
     rest: Peekable<Chars<'a>>,
     found: Assignments,
     line: usize,
+    copied: usize,
     flaw: Option<&'static str>,
 }
 
 /// Also returns the numbers of the lines that are something else.
 pub fn parse(text: &str) -> (Assignments, Vec<usize>) {
-    let mut reader = Reader { rest: text.chars().peekable(), found: Assignments::new(), line: 1, flaw: None };
+    let mut reader =
+        Reader { rest: text.chars().peekable(), found: Assignments::new(), line: 1, copied: 0, flaw: None };
     let mut skipped = Vec::new();
     loop {
         reader.take_while(|c| c.is_whitespace() || c == ';');
@@ -95,10 +99,15 @@ impl Reader<'_> {
 
     fn expansion(&mut self, depth: usize) -> String {
         let (is_braced, name) = (self.next_if(|c| c == '{').is_some(), self.name());
+        if self.copied > COPIED_BYTES {
+            self.flaw = Some("the file's variables expand to too much text");
+            return String::new();
+        }
         let known = self.found.get(&name).cloned().transpose().unwrap_or_else(|_| {
             self.flaw = Some("it uses a value that cannot be read");
             None
         });
+        self.copied += known.as_ref().map_or(0, String::len);
         if !is_braced {
             return if name.is_empty() { "$".into() } else { known.unwrap_or_default() };
         }
@@ -140,5 +149,6 @@ mod tests {
             assert!(parse(&text).0.values().flatten().all(|value| value.len() < 8 * VALUE_BYTES));
         }
         assert!(parse(&"A=x$A$A\n".repeat(100)).0["A"].is_err());
+        assert!(parse(&format!("A={}\n{}", "x".repeat(60_000), "B=$A\n".repeat(100))).0["B"].is_err());
     }
 }

@@ -30,7 +30,7 @@ const BLANKS: [&str; 8] = ["plugins", "url", "key", "model", "root", "conversati
 /// Arguments come in groups. One with a blank that has no value is left out, and so is such a variable.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Description {
+pub struct Description {
     api: Api,
     provider: Option<String>,
     install: Option<String>,
@@ -85,7 +85,7 @@ impl Vendor {
         }
         let file = home.settings.join("vendors").join(format!("{name}.toml"));
         let text = match BUILT_IN.iter().find(|(known, _)| *known == name) {
-            _ if file.exists() => fs_err::read_to_string(&file).map_err(|error| bad_usage(error.into()))?,
+            _ if file.exists() => config::read(&file).map_err(|error| bad_usage(error.into()))?,
             Some((_, text)) => (*text).to_owned(),
             None => return Ok(None),
         };

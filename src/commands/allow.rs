@@ -11,6 +11,7 @@ use crate::asking::{self, Sharing};
 use crate::cli::Allow;
 use crate::ending::bad_usage;
 use crate::home::Home;
+use crate::named::Named;
 use crate::network::check_plain_rules;
 use crate::screen::{BOLD, GREEN, PLAIN, Page};
 use crate::session::{Lookup, current_project, is_running};
@@ -63,11 +64,15 @@ pub async fn run(home: &Home, flags: Allow, json: bool) -> Result<()> {
 
 fn scope(home: &Home, store: &Store, flags: &Allow) -> Result<Scope> {
     let lookup = Lookup { home, store };
+    // In a named sandbox, a session's requests pass that sandbox's gate.
+    let gate_of = |store::Session { id, within, .. }: store::Session| {
+        within.filter(|sandbox| Named::with_id(home, sandbox).is_some()).unwrap_or(id)
+    };
     if flags.always {
         return Ok(Scope::Always);
     }
     if let Some(Some(name)) = &flags.session {
-        return Ok(Scope::Session(lookup.named(name)?.id));
+        return Ok(Scope::Session(gate_of(lookup.named(name)?)));
     }
     // The other terminal is often in another folder.
     let here = lookup.here().unwrap_or_default();
@@ -79,7 +84,7 @@ fn scope(home: &Home, store: &Store, flags: &Allow) -> Result<Scope> {
         );
         return project.map(Scope::Project);
     }
-    let running = here.into_iter().find(|session| is_running(home, session)).map(|session| session.id);
+    let running = here.into_iter().find(|session| is_running(home, session)).map(gate_of);
     let none = || {
         bad_usage(problem(
             "no session is running in this project",

@@ -16,13 +16,16 @@ use super::diff::{describe, describe_hazards, verb, version};
 use crate::cli::Apply;
 use crate::home::Home;
 use crate::screen::transcript::changed;
-use crate::screen::{CYAN, DIM, GREEN, PLAIN, Page, typed};
+use crate::screen::{DIM, GREEN, PLAIN, Page, typed};
 use crate::session::{Lookup, Session, is_running};
 use crate::signals::{STOPPING, Signals};
 
 /// Older applies give up their means of undoing, so that they do not pile up.
 const UNDOABLE_APPLIES: usize = 20;
 const FILES_LISTED: usize = 100;
+/// Lists of dependencies that need a step of installing. Cargo and Go see to themselves.
+const LOCK_FILES: &str = "package-lock.json npm-shrinkwrap.json pnpm-lock.yaml yarn.lock bun.lock \
+    uv.lock poetry.lock Pipfile.lock requirements.txt Gemfile.lock composer.lock";
 
 pub async fn run(home: &Home, flags: Apply, json: bool) -> Result<()> {
     let store = home.store()?;
@@ -89,7 +92,12 @@ pub fn land(session: &mut Session<'_>, checkpoint: &Checkpoint) -> Result<Applie
 
 fn remark_on(applied: &Applied, id: &str, mut page: Page) -> Result<()> {
     for note in &applied.notes {
-        page.labelled(CYAN.bold(), "note:", note);
+        page.note(note);
+    }
+    let is_lock_file = |path: &RelativePath| LOCK_FILES.split(' ').any(|name| name.as_bytes() == path.name());
+    let locks = applied.changes.iter().filter(|change| change.after.is_some() && is_lock_file(&change.path));
+    if let Some(path) = locks.map(|change| &change.path).min() {
+        page.note(&format!("{path} has changed, so you may need to install the dependencies again"));
     }
     for path in &applied.skipped {
         page.warning(&format!(
@@ -166,8 +174,7 @@ pub async fn unapplied<'a>(
         lookup.here()?.iter().filter(|session| matches!(session.work, Work::Unknown | Work::Unapplied))
     {
         if is_running(home, candidate) {
-            page.labelled(CYAN.bold(), "note:", &format!("session {} is still running", candidate.id))
-                .show()?;
+            page.note(&format!("session {} is still running", candidate.id)).show()?;
             continue;
         }
         let mut session = Session::claim(home, store, &candidate.id)?;

@@ -92,6 +92,10 @@ async fn export(provisions: Provisions<'_>, name: &str, archive: Option<&Path>) 
         );
         return images::export(&image, name, io::BufWriter::new(io::stdout().lock()));
     };
+    // A device or a pipe must not be replaced by a file.
+    if archive.exists() && !archive.is_file() {
+        return images::export(&image, name, io::BufWriter::new(fs_err::File::create(archive)?));
+    }
     let whole = std::path::absolute(archive)?;
     let draft = tempfile::Builder::new()
         .permissions(PermissionsExt::from_mode(0o666))
@@ -108,7 +112,7 @@ async fn export(provisions: Provisions<'_>, name: &str, archive: Option<&Path>) 
 fn recipe(flags: &BuildImage) -> Result<Recipe> {
     let has_flags = flags.base.is_some() || !flags.packages.is_empty() || !flags.commands.is_empty();
     let mut recipe: Recipe = match (&flags.file, Recipe::built_in().get(flags.name.as_str())) {
-        (Some(file), _) => config::parse(&fs_err::read_to_string(file)?.replace("\r\n", "\n"), file)?,
+        (Some(file), _) => config::parse(&config::read(file)?.replace("\r\n", "\n"), file)?,
         (None, _) if has_flags => Recipe::default(),
         (None, Some(text)) => config::parse(text, flags.name.as_ref())?,
         (None, None) => {

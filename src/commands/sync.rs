@@ -12,7 +12,7 @@ use crate::ending::{bad_usage, status};
 use crate::home::Home;
 use crate::named::Named;
 use crate::screen::text::{counted, some_of};
-use crate::screen::{self, CYAN, DIM, Page};
+use crate::screen::{self, DIM, Page};
 use crate::session::{Choices, current_project};
 
 pub async fn run(home: &Home, flags: Sync, json: bool) -> Result<u8> {
@@ -47,7 +47,7 @@ pub async fn run(home: &Home, flags: Sync, json: bool) -> Result<u8> {
         (!withheld.is_empty()).then(|| format!("withheld as likely secrets: {}", some_of(&withheld))),
     );
     let mut page = Page::progress();
-    notes.iter().fold(&mut page, |page, note| page.labelled(CYAN.bold(), "note:", note));
+    notes.iter().fold(&mut page, |page, note| page.note(note));
     page.line(DIM, &format!("Synced {} into {name}.", counted(changes.len(), "file"))).show()?;
     failures.extend((!conflicts.is_empty()).then(|| {
         let hint = format!("make the two agree, as with `steading cp FILE {name}:FILE`, and sync again");

@@ -18,7 +18,7 @@ use crate::conversation::LinkLost;
 use crate::ending::{Ending, Interrupted, bad_usage, status};
 use crate::home::Home;
 use crate::named::Named;
-use crate::project_file::{ProjectFile, Standing};
+use crate::project_file::ProjectFile;
 use crate::session::{Lookup, Session};
 
 pub struct Attempt<'a> {
@@ -52,10 +52,7 @@ impl<'a> Attempt<'a> {
         (booking.cost, booking.attempt) = (entry.order.cost.or(charter.cost), entry.order.race.clone());
         let own = match &booking.flags.within {
             Some(name) => Named::open(home, name)?.record()?.project_file()?,
-            None => match ProjectFile::standing(&project.root, store).map_err(bad_usage)? {
-                Standing::Trusted(file) => *file,
-                _ => ProjectFile::default(),
-            },
+            None => ProjectFile::in_force(&project.root, store).map_err(bad_usage)?,
         };
         let (usual, order) = (&booking.config.loops, &entry.order);
         let check =
@@ -71,20 +68,24 @@ impl<'a> Attempt<'a> {
         Ok(Self { entry, charter, worker, check, protect })
     }
 
-    /// `winner` is the id of the first to be done. `opened` is called once nothing is left to go wrong at the start.
+    /// `winner` is the id of the first to be done. `settled` is called once: with the session's id when
+    /// nothing is left to go wrong at the start, or with `None` if it has ended before that.
     pub async fn run(
         &mut self,
         store: &OnceCell<Store>,
         winner: &watch::Sender<Option<String>>,
-        opened: &dyn Fn(&str) -> Result<()>,
+        settled: &dyn Fn(Option<&str>) -> Result<()>,
     ) -> Result<u8> {
         let is_open = Cell::new(false);
-        let opened = |id: &str| if is_open.replace(true) { Ok(()) } else { opened(id) };
-        loop {
-            if let Some(status) = self.run_in_one_sandbox(store, winner, &opened).await? {
-                return Ok(status);
+        let opened = |id: &str| if is_open.replace(true) { Ok(()) } else { settled(Some(id)) };
+        let ended = loop {
+            if let Some(ended) = self.run_in_one_sandbox(store, winner, &opened).await.transpose() {
+                break ended;
             }
-        }
+            // An eviction must not renew the limits.
+            self.entry.is_renewed &= !is_open.get();
+        };
+        if is_open.get() { ended } else { settled(None).and(ended) }
     }
 
     /// `None` if it is to go on in another.
@@ -142,10 +143,16 @@ impl<'a> Attempt<'a> {
     /// So that `diff` and `apply` mean the winner.
     pub async fn set_aside(&self, store: &Store) -> Result<()> {
         let Booking { home, session: Some(id), flags, .. } = self.worker.booking() else { return Ok(()) };
+        // One that has failed still has it.
+        workspace::remove_tree(&detached_mark(home, id))?;
         if let Some(name) = &flags.within {
             return Named::take(home, name)?.0.stop().await.map(drop);
         }
         let mut session = Session::claim(home, store, id)?;
-        if session.summary.work == store::Work::Unapplied { session.record(Event::SetAside) } else { Ok(()) }
+        if session.summary.work != store::Work::Unapplied {
+            return Ok(());
+        }
+        // Its checkpoint has all that `diff` and `apply` need, and nothing would ever free the rest.
+        session.record(Event::SetAside).and_then(|()| session.storage.remove_workspace())
     }
 }

@@ -30,7 +30,7 @@ pub struct Course<'a, 'b> {
     tally: Tally,
     pace: Pace,
     check: Option<Check>,
-    /// The latest verdict, with the state of the files that it is on; and whether the start passes.
+    /// The latest verdict, with the files and commits that it is on; and whether the start passes.
     verdict: Option<(String, Verdict)>,
     passed_at_start: Option<bool>,
     /// As it should be in the sandbox.
@@ -195,7 +195,8 @@ impl<'a, 'b: 'a> Course<'a, 'b> {
 
     async fn passes(&mut self, work: Work) -> Result<bool> {
         let (Some(check), booking) = (&self.check, self.attempt.worker.booking()) else { return Ok(false) };
-        let state = workspace::fingerprint(work.changes());
+        let commits: Vec<_> = work.parts.iter().map(|(_, checkpoint)| &checkpoint.commits).collect();
+        let state = format!("{} {commits:?}", workspace::fingerprint(work.changes()));
         if let Some((_, verdict)) = self.verdict.as_ref().filter(|(checked, _)| *checked == state) {
             return Ok(verdict.passed);
         }
@@ -203,7 +204,8 @@ impl<'a, 'b: 'a> Course<'a, 'b> {
         if !staged.put_back.is_empty() {
             let files = some_of(&staged.put_back);
             self.ground.running.session.warn(format!(
-                "the agent has changed protected files, which the check sees as they were: {files}"
+                "the agent has changed protected files, which the check sees as they were: {files}. \
+                If that is its task, start the loop with `--protect '!PATH'`"
             ))?;
             self.remarks.push(format!("The check does not see your changes to: {files}"));
         }

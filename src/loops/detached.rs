@@ -14,7 +14,7 @@ use super::attempt::{Attempt, detached_mark};
 use super::{Entry, Order, earlier};
 use crate::ending::{status, unmarked};
 use crate::home::Home;
-use crate::project_file::{ProjectFile, Standing};
+use crate::project_file::ProjectFile;
 use crate::screen::{self, DIM, Live, PLAIN, Page};
 use crate::session::{Lookup, is_running};
 use crate::{background, terminal};
@@ -34,7 +34,13 @@ pub async fn leave(
         settle_registries(first, store).await?;
         first.worker.booking().equip().await?;
     }
-    let ids = spawn(home, &attempts.into_iter().map(|attempt| attempt.entry).collect::<Vec<_>>(), origin)?;
+    let entries: Vec<_> = attempts.into_iter().map(|attempt| attempt.entry).collect();
+    let ids = spawn(home, &entries, origin)?;
+    if ids.len() < entries.len() {
+        let failed = screen::text::counted(entries.len() - ids.len(), "attempt");
+        let text = format!("{failed} could not start; see `steading ls`, and then `steading log ID`");
+        Page::progress().warning(&text).show()?;
+    }
     for id in &ids {
         let (session, mut screen) = (Lookup { home, store }.named(id)?, Live::new(false, false));
         let start = store.latest(&session, &["started", "resumed"])?.map_or(0, |(sequence, _)| sequence - 1);
@@ -85,20 +91,23 @@ pub async fn stop(home: &Home, store: &Store, id: Option<&str>) -> Result<u8> {
     let lookup = Lookup { home, store };
     let is_due =
         |session: &store::Session| is_running(home, session) || detached_mark(home, &session.id).exists();
-    let candidates = id.map_or_else(
+    let mut candidates = id.map_or_else(
         || Ok(lookup.here().unwrap_or_default()),
         |id| lookup.named(id).map(|session| vec![session]),
     )?;
+    candidates.sort_by_cached_key(|session| !is_running(home, session));
     let found = candidates
         .into_iter()
         .find(|session| is_due(session) && matches!(Order::of(store, session), Ok(Some(_))));
     let Some(session) = found else {
         return Page::progress().line(PLAIN, "No loop is running.").show().map(|()| status::DONE);
     };
-    for rival in earlier::rivals(store, &session)? {
-        workspace::remove_tree(&detached_mark(home, &rival.id))?;
+    let rivals = earlier::rivals(store, &session)?;
+    rivals.iter().try_for_each(|rival| workspace::remove_tree(&detached_mark(home, &rival.id)))?;
+    // They share a process, which only those that still run can lead to.
+    for rival in &rivals {
+        background::stop(&home.session_folder(&rival.id)).await?;
     }
-    background::stop(&home.session_folder(&session.id)).await?;
     let text = format!("Stopped {}. `steading loop --continue` goes on with it.", session.id);
     Page::progress().line(PLAIN, &text).show().map(|()| status::DONE)
 }
@@ -132,10 +141,7 @@ pub async fn settle_registries(attempt: &Attempt<'_>, store: &Store) -> Result<(
     let (booking, folder) = (attempt.worker.booking(), Path::new(&attempt.entry.folder));
     let root = &super::project_of(booking.home, booking.flags.within.as_deref(), folder)?.root;
     let (home, network) = (booking.home, &booking.config.network);
-    let own = match ProjectFile::standing(root, store)? {
-        Standing::Trusted(file) => file.network,
-        _ => Default::default(),
-    };
+    let own = ProjectFile::in_force(root, store)?.network;
     let has_packages = MANIFESTS.iter().any(|name| root.join(name).exists() || folder.join(name).exists());
     if !has_packages || network.mode == Mode::None || own.mode.unwrap_or(network.mode) != Mode::Ask {
         return Ok(());

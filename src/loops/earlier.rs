@@ -1,6 +1,6 @@
 //! Taking up a loop that has stopped.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use diagnostic::problem;
 use store::{Event, Filter, Outcome, Session, Store};
 
@@ -45,12 +45,12 @@ pub fn rivals(store: &Store, session: &Session) -> Result<Vec<Session>> {
 
 /// A race that nobody has won goes on as a whole.
 pub fn entries(home: &Home, store: &Store, session: &Session) -> Result<Vec<Entry>> {
-    let running =
-        problem(format!("session {} is still running", session.id), "`steading loop --stop` stops it");
-    ensure!(!is_running(home, session), running);
     let mut all = rivals(store, session)?;
     let is_decided = all.iter().any(|rival| rival.outcome == Some(Outcome::Done));
     all.retain(|rival| !is_decided || rival.id == session.id);
+    if let Some(Session { id, .. }) = all.iter().find(|rival| is_running(home, rival)) {
+        return Err(problem(format!("session {id} is still running"), "`steading loop --stop` stops it"));
+    }
     let entry = |session: Session| {
         let mut order = Order::of(store, &session)?.unwrap_or_default();
         order.race.take_if(|_| is_decided);

@@ -1,6 +1,6 @@
 //! Runs a loop's attempts at once, and shows a race's side by side.
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 
 use anyhow::Result;
 use futures_util::future::join_all;
@@ -28,18 +28,20 @@ struct Row {
     cost: Option<f64>,
 }
 
-/// `opened` gets the sessions' ids, once all are at work. Returns the exit status.
+/// `opened` gets the ids of the sessions at work, once none is still starting. Returns the exit status.
 pub async fn run(
     home: &Home,
     attempts: &mut [Attempt<'_>],
     json: bool,
     opened: &dyn Fn(&[String]) -> Result<()>,
 ) -> Result<u8> {
-    let (store, winner, ids, count) =
-        (OnceCell::new(), tokio::sync::watch::Sender::new(None), RefCell::new(Vec::new()), attempts.len());
-    let note = |id: &str| {
-        ids.borrow_mut().push(id.to_owned());
-        if ids.borrow().len() == count { opened(&ids.borrow()) } else { Ok(()) }
+    let (store, winner, count) = (OnceCell::new(), tokio::sync::watch::Sender::new(None), attempts.len());
+    let (starting, ids) = (Cell::new(count), RefCell::new(Vec::<String>::new()));
+    let note = |id: Option<&str>| {
+        ids.borrow_mut().extend(id.map(str::to_owned));
+        starting.set(starting.get() - 1);
+        let is_under_way = starting.get() == 0 && !ids.borrow().is_empty() && winner.borrow().is_none();
+        if is_under_way { opened(&ids.borrow()) } else { Ok(()) }
     };
     let mut results = join_all(attempts.iter_mut().map(|attempt| attempt.run(&store, &winner, &note))).await;
     if count == 1 {

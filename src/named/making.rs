@@ -18,7 +18,7 @@ use crate::network::Wiring;
 use crate::person::Person;
 use crate::project_file::{ProjectFile, Repository, Standing};
 use crate::provisions::{Equipment, Provisions};
-use crate::screen::{CYAN, Page};
+use crate::screen::Page;
 use crate::session::{Choices, Session, Steps, current_project};
 use crate::signals::{STOPPING, Signals};
 use crate::terminal;
@@ -83,7 +83,7 @@ async fn settle(
     let Provisions { home, config } = provisions;
     let project = earlier.as_ref().map_or_else(|| current_project(home), |record| Ok(record.project()))?;
     if current_project(home).is_ok_and(|here| here.root != project.root) {
-        note(&format!("{name} is the sandbox of {}", project.root.display()))?;
+        Page::progress().note(&format!("{name} is the sandbox of {}", project.root.display())).show()?;
     }
     let text = match ProjectFile::standing(&project.root, store).map_err(bad_usage)? {
         Standing::Absent if project.root.exists() => None,
@@ -277,7 +277,7 @@ impl Making<'_> {
             mv .steading-clone "$1""#;
         let (name, url, branch) =
             (repository.name(), &repository.url, repository.branch.as_deref().unwrap_or_default());
-        note(&format!("cloning {url}"))?;
+        Page::progress().note(&format!("cloning {url}")).show()?;
         let [user, address] = self.record.project().committer();
         let words =
             ["/bin/sh", "-ec", SCRIPT, "sh", name, url, branch, &user, &address].map(str::to_owned).into();
@@ -329,8 +329,4 @@ fn keep_only_homes(
         fs_err::rename(old.join(home), new.join(home))?;
     }
     remove_tree(&old)
-}
-
-fn note(text: &str) -> Result<()> {
-    Page::progress().labelled(CYAN.bold(), "note:", text).show()
 }

@@ -192,8 +192,9 @@ fn wiring(home: &Home, config: &Config, record: &Record, is_brief: bool) -> Resu
         closed.network.mode = Some(Mode::None);
         return Wiring::new(home, config, &home.data, &closed, &Grants::default(), false);
     }
-    let mut wiring =
-        Wiring::new(home, config, &record.root, &record.project_file()?, &record.launch.grants, true)?;
+    let is_trusted = home.store()?.trusted(&record.root.to_string_lossy())?.is_some();
+    let own = if is_trusted { record.project_file()? } else { ProjectFile::default() };
+    let mut wiring = Wiring::new(home, config, &record.root, &own, &record.launch.grants, true)?;
     // It lasts for months, so only the limits for a day apply.
     (wiring.caps.session.cost, wiring.caps.session.tokens, wiring.has_person) =
         (f64::MAX, u64::MAX >> 1, true);

@@ -67,7 +67,7 @@ impl Transcript {
             }
             Event::Command { arguments } => page.labelled(CYAN.bold(), "$", &arguments.join(" ")),
             Event::Notice { text, warning: true } => page.warning(text),
-            Event::Notice { text, warning: false } => page.labelled(CYAN.bold(), "note:", text),
+            Event::Notice { text, warning: false } => page.note(text),
             Event::Preamble(_) => page,
             Event::MachineLog { source, text } => page.labelled(DIM, &format!("{source}:"), text),
             Event::Resumed { sandbox, model, .. } => {

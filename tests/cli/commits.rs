@@ -19,6 +19,17 @@ fn commits_stay_the_same_commits_and_the_user_s_staged_work_stays_staged() {
 }
 
 #[test]
+fn too_many_tags_cost_no_commit_and_too_many_branches_no_file() {
+    for (kind, subject) in [("tags", "work\n"), ("heads", "first\n")] {
+        let rig = Rig::new();
+        let refs = format!("seq 1100 | sed 's,.*,create refs/{kind}/v& HEAD,' | git update-ref --stdin");
+        rig.inside(&format!("echo 1 > a; git add a; git commit -qm work; {refs}")).succeeded();
+        rig.apply();
+        assert_eq!(rig.sh("cat a; git log -1 --format=%s"), format!("1\n{subject}"));
+    }
+}
+
+#[test]
 fn commits_go_on_top_of_those_that_the_user_made_meanwhile() {
     let rig = Rig::new();
     rig.inside("sed -i 's/^2$/agent/' src/numbers; git commit -qam $'one\\n\\nbody' --author 'Other <o@example.test>'; git mv src lib; git commit -qm two");

@@ -30,6 +30,16 @@ fn wrong_set_up_exits_2_with_a_hint() {
     rig.steading(&["run", "--max-cost", "lots", "task"]).exited(2);
     rig.steading(&["log", "nope"]).exited(2).said(&["no session `nope`"]);
     rig.steading(&["exec", "--mount", "/no/such/folder", "true"]).exited(125).said(&["/no/such/folder"]);
+    rig.steading(&["--json", "exec", "--mount", "/no/such/folder", "true"]).exited(125);
+}
+
+#[test]
+fn a_huge_recording_or_config_is_refused() {
+    let rig = Rig::plain();
+    rig.sh("truncate -s 1G ../huge");
+    rig.steading(&["run", "--model", "replay/../huge", "task"]).exited(2).said(&["larger than 256 MiB"]);
+    rig.config(&" ".repeat(5 << 20));
+    rig.steading(&["run", "task"]).exited(2).said(&["config.toml is larger than 4 MiB"]);
 }
 
 #[test]

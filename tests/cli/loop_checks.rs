@@ -63,6 +63,14 @@ fn the_check_has_the_files_of_the_start_with_commits_and_new_tests_and_leaves_no
 }
 
 #[test]
+fn an_iteration_that_only_commits_is_checked_again() {
+    let mut rig = Rig::new();
+    let script = [("touch new", "a"), ("git add .; git commit -qm more", "b")];
+    let _server = rig.model("openai", "", iterations(&script));
+    rig.steading(&["loop", "Go.", "--check", "git log --oneline | grep more"]).succeeded();
+}
+
+#[test]
 fn a_setting_changes_what_is_protected() {
     let mut rig = project();
     let _server = rig.model("openai", "", iterations(&[(": > tests/answer.sh; echo no > README", "Done.")]));

@@ -130,6 +130,32 @@ fn a_race_keeps_the_first_to_pass_and_shows_the_rest() {
 }
 
 #[test]
+fn a_race_detaches_without_an_attempt_that_cannot_start() {
+    let mut rig = Rig::new();
+    let _server = racers(&mut rig);
+    let description = "api = 'openai'\nvariables = { BASE = '{url}/v1' }\narguments = [['go']]";
+    write(&rig.data.join("vendors/absent.toml"), description);
+    let ran = rig
+        .steading(&["loop", "Go.", "--check=false", "--agent=builtin,absent", "--model=test/slow", "-d"])
+        .succeeded()
+        .said(&["1 attempt could not start"]);
+    rig.steading(&["loop", "--stop"]).succeeded().said(&["Stopped", ran.stdout.trim()]);
+    wait_until("it has stopped", || rig.confined_processes().is_empty());
+}
+
+#[test]
+fn a_grant_for_a_session_in_a_named_sandbox_goes_to_that_sandbox() {
+    let mut rig = Rig::new();
+    let _server = racers(&mut rig);
+    rig.up("box");
+    rig.steading(&["loop", "Go.", "--in", "box", "--model", "test/slow", "-d"]).succeeded();
+    let granted = rig.steading(&["allow", "--once", "--json", "GET https://example.test/**"]);
+    rig.steading(&["loop", "--stop"]).succeeded();
+    let scope = format!("session {}", rig.listed("box")["id"].as_str().unwrap());
+    assert_eq!(granted.succeeded().lines()[0]["scope"], scope.as_str());
+}
+
+#[test]
 fn a_race_s_attempts_share_one_budget() {
     let mut rig = Rig::new();
     let _server = racers(&mut rig);

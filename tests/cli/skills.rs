@@ -36,10 +36,13 @@ fn a_skill_as_people_save_it_works_and_a_broken_one_is_named_and_spares_the_rest
     );
     skill("folded/SKILL.md", "---\ndescription: >\n  Two\n  lines\n---\n");
     skill("bare/SKILL.md", "No front matter");
-    skill(
-        "bomb/SKILL.md",
-        "---\ndescription: x\na:\n - &a [x, x]\n - [*a, *a, *a, *a, *a, *a, *a, *a, *a]\n---\n",
-    );
+    let laughs = |description: &str, levels: usize| {
+        let level = |n: usize| format!(" - &a{} [{}]\n", n + 1, format!("*a{n}, ").repeat(9));
+        let levels: String = (0..levels).map(level).collect();
+        format!("---\ndescription: {description}\na:\n - &a0 [x, x]\n{levels}---\n")
+    };
+    skill("bomb/SKILL.md", &laughs("x", 12));
+    skill("aliases/SKILL.md", &laughs("Repeats itself", 2));
     skill("deep/SKILL.md", &format!("---\n{}x\n---\n", "- ".repeat(4000)));
     write(&rig.outside("private/SKILL.md"), "---\ndescription: Private words\n---\n");
     std::os::unix::fs::symlink(rig.outside("private"), rig.project.join(".claude/skills/linked")).unwrap();
@@ -51,7 +54,7 @@ fn a_skill_as_people_save_it_works_and_a_broken_one_is_named_and_spares_the_rest
         "links out of the project",
     ]);
     let first = server.requests()[0].text();
-    assert_holds(&first, &["Use when: it rains", "Two lines", "code-review"]);
+    assert_holds(&first, &["Use when: it rains", "Two lines", "Repeats itself", "code-review"]);
     assert!(!first.contains("Private words"));
     assert_holds(&rig.results().concat(), &["Body\n", "no skill named \"absent\""]);
 }

@@ -154,10 +154,6 @@ impl Store {
             }
             if outcome.is_some() {
                 self.execute("DELETE FROM questions WHERE session = ?", [session.number])?;
-                self.execute(
-                    "DELETE FROM grants WHERE scope = ?",
-                    [Scope::Session(session.id.clone()).to_string()],
-                )?;
             }
             sequence.context("the new event is missing")
         };

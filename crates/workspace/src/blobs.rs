@@ -33,8 +33,11 @@ impl Blobs {
     }
 
     pub(crate) fn keep(&self, draft: Draft) -> Result<String> {
-        let id = draft.id();
-        draft.file.persist(self.path(&id))?;
+        let (id, length) = (draft.id(), draft.file.as_file().metadata()?.len());
+        // Renaming over a file makes ext4 write it out at once. One that a power cut has left short is replaced.
+        if !self.path(&id).metadata().is_ok_and(|known| known.len() == length) {
+            draft.file.persist(self.path(&id))?;
+        }
         Ok(id)
     }
 

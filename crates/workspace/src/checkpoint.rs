@@ -96,6 +96,7 @@ impl Storage {
             root: manifest.root_inside.clone().into(),
             output: output.map(Into::into),
             is_partial: only.is_some(),
+            file_bytes: None,
             excludes: manifest.excludes.clone(),
             repositories: if only.is_some() { Vec::new() } else { manifest.repositories.clone() },
         };
@@ -234,12 +235,19 @@ impl<'a> Intake<'a> {
         Ok(())
     }
 
-    async fn receive_commits(&mut self, index: usize, after: Refs, mut subjects: Vec<String>) -> Result<()> {
+    async fn receive_commits(&mut self, index: usize, mut after: Refs, subjects: Vec<String>) -> Result<()> {
         let start = self.manifest.repositories.get(index).context("the guest named an unknown repository")?;
-        ensure!(after.tips.len() <= MOST_REFS, "more than {MOST_REFS} branches and tags changed");
+        // One fetch can bring thousands of tags, which `apply` would not create anyway.
+        if after.tips.len() > MOST_REFS {
+            after.tips.retain(|name, _| !name.starts_with("refs/tags/"));
+        }
+        if after.tips.len() > MOST_REFS {
+            remark(&mut self.checkpoint.lost_commits, &format!("more than {MOST_REFS} branches changed"));
+            return Ok(());
+        }
         let mut draft = self.blobs.draft()?;
         self.receive_content(&mut draft).await?;
-        subjects = subjects.iter().take(MOST_LEFT_OUT).map(|subject| shortened(subject)).collect();
+        let subjects = subjects.iter().take(MOST_LEFT_OUT).map(|subject| shortened(subject)).collect();
         let (folder, before) = (start.folder.clone(), start.refs.clone());
         self.commits
             .insert(index, Commits { folder, subjects, before, after, pack: self.blobs.keep(draft)? });
