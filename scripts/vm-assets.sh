@@ -5,6 +5,8 @@
 
 # shellcheck source=scripts/packages.sh
 . scripts/packages.sh
+# shellcheck source=scripts/built.sh
+. scripts/built.sh
 
 as_tester=()
 assets=$PWD/target/vm
@@ -21,13 +23,13 @@ as_tester+=(env -i "PATH=$assets/bin:/usr/local/bin:/usr/bin:/bin" "HOME=$assets
 
 # Takes the path of Firecracker, if there is one.
 prepare_assets() {
-  PATH=$PATH:/usr/sbin require qemu-system-x86_64:qemu-system-x86 busybox:busybox-static mke2fs:e2fsprogs \
+  require qemu-system-x86_64:qemu-system-x86 busybox:busybox-static mke2fs:e2fsprogs \
     apt-ftparchive:apt-utils python3:python3 docker-registry:docker-registry skopeo:skopeo npm:npm
   mkdir -p "$assets"/{bin,home,user}
   [ "$(id -u)" != 0 ] || chown 61234 "$assets"/{home,user}
   echo "steading-tester:x:61234:61234::$assets/user:/bin/sh" | cat /etc/passwd - > "$assets/passwd"
-  if [ -z "${STEADING_TEST_EXECUTABLE:-}" ]; then cargo build --locked --release --package steading; fi
-  install -C "${STEADING_TEST_EXECUTABLE:-${CARGO_TARGET_DIR:-target}/release/steading}" "$assets/bin/steading"
+  need_release
+  install -C "$STEADING_TEST_EXECUTABLE" "$assets/bin/steading"
   [ $# -eq 0 ] || install -C "$1" "$assets/bin/firecracker"
   allow_user_namespaces "$assets/bin/steading" steading-vm-tests
 
@@ -55,10 +57,7 @@ prepare_assets() {
 
 # Copies the executable that this cargo command builds to where the tester can run it.
 install_built() {
-  local name=$1
-  shift
-  install "$(cargo "$@" --locked --no-run --message-format=json-render-diagnostics |
-    sed -n "s/.*\"name\":\"$name\".*\"executable\":\"\([^\"]*\)\".*/\1/p")" "$assets/bin/$name"
+  install "$(built "$@")" "$assets/bin/$1"
 }
 
 # Runs a command as the tester, where Firecracker can boot a guest: here, or else on an emulated host.
@@ -68,6 +67,6 @@ with_kvm() {
     return
   fi
   echo "Firecracker cannot boot a guest here, so this runs on an emulated host. Times there are many times longer."
-  PATH=$PATH:/usr/sbin require cpio:cpio depmod:kmod
-  PATH=$PATH:/usr/sbin KVM_HOST_TIMEOUT=3600 scripts/kvm-host "${as_tester[@]}" TMPDIR=/var/tmp STEADING_TEST_SLOWNESS=10 "$@"
+  require cpio:cpio depmod:kmod
+  KVM_HOST_TIMEOUT=3600 scripts/kvm-host "${as_tester[@]}" TMPDIR=/var/tmp STEADING_TEST_SLOWNESS=10 "$@"
 }

@@ -185,7 +185,7 @@ fn a_session_goes_on_with_another_model_and_back_end_and_hears_what_is_gone() {
 }
 
 /// Each call has one result, straight after it.
-fn assert_valid(request: &Value) {
+pub fn assert_valid(request: &Value) {
     let mut open = HashSet::new();
     for message in request["messages"].as_array().unwrap() {
         if message["role"] == "tool" {
