@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use testkit::{Answer, Server};
 
+use crate::commands::median_of;
 use crate::memory;
 use crate::scene::{STEADING, Scene, time};
 use crate::table::{self, median, milliseconds};
@@ -70,7 +71,13 @@ pub fn compare(scene: &Scene) -> Result<()> {
     table::heading("Agents");
     let start =
         |agent| Ok::<_, anyhow::Error>(figure(&repeat(agent, 1, 3 * RUNS, false)?, &|run| run.first_request));
-    table::compare("Start to first request, ms", start(Agent::Steading)?, "Codex", start(CODEX)?, 1.0 / 3.0);
+    table::compare("Start to first request, ms", start(Agent::Steading)?, "Codex", start(CODEX)?, 1.0 / 8.0);
+    let floor = |program, words: &str| {
+        median_of(50, || time(scene.command(program, &scene.small).args(words.split(' '))))
+    };
+    table::alone("A bare `bwrap … true`, ms", floor("bwrap", "--unshare-all --ro-bind / / true")?);
+    table::alone("`steading --version`, ms", floor(STEADING, "--version")?);
+    table::alone("A bare `bash -c true`, ms", floor("bash", "-c true")?);
     let (ours, pi) = (repeat(Agent::Steading, 500, RUNS, false)?, repeat(Agent::Pi, 500, RUNS, false)?);
     for number in [50, 500] {
         table::compare(
@@ -78,7 +85,7 @@ pub fn compare(scene: &Scene) -> Result<()> {
             figure(&ours, &step(number)),
             "pi",
             figure(&pi, &step(number)),
-            1.0 / 3.0,
+            1.0 / 5.0,
         );
     }
     table::compare("First request, bytes", ours[0].first_bytes as f64, "pi", pi[0].first_bytes as f64, 1.0);
@@ -92,7 +99,7 @@ pub fn compare(scene: &Scene) -> Result<()> {
         peak(Agent::Steading)?,
         leanest,
         theirs,
-        1.0 / 5.0,
+        1.0 / 8.0,
     );
     Ok(())
 }

@@ -21,19 +21,22 @@ const FILE_MEGABYTES: u32 = 1000;
 /// Larger packages are native programs, which would make it a test of one download.
 const PACKAGE_KILOBYTES: u32 = 15_000;
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 enum Route {
     Direct,
     Steading,
     Srt,
     Mitmdump,
+    /// The floor: nginx ends TLS and adds the header, with no scrubbing and no log, behind one relay.
+    Nginx,
 }
 
 struct Site<'a> {
     scene: &'a Scene,
     url: String,
     mitm_port: u16,
-    _servers: [Server; 2],
+    relay_port: u16,
+    _servers: [Server; 4],
 }
 
 struct Server(Child);
@@ -47,9 +50,9 @@ impl Drop for Server {
 
 pub fn compare(scene: &Scene) -> Result<()> {
     let site = Site::start(scene)?;
-    let routes = [Route::Direct, Route::Steading, Route::Srt, Route::Mitmdump];
+    let routes = [Route::Direct, Route::Steading, Route::Srt, Route::Mitmdump, Route::Nginx];
     // The routes take turns, so that a slow minute costs them all alike.
-    let medians = |path: &str| -> Result<[f64; 4]> {
+    let medians = |path: &str| -> Result<[f64; 5]> {
         let mut times = routes.map(|_| Vec::new());
         for _ in 0..RUNS {
             for (route, times) in routes.into_iter().zip(&mut times) {
@@ -60,14 +63,18 @@ pub fn compare(scene: &Scene) -> Result<()> {
     };
 
     table::heading("The broker");
-    let [direct, ours, srt, mitm] = medians("large")?.map(|total| total * 1000.0 / f64::from(FILE_MEGABYTES));
+    let [direct, ours, srt, mitm, nginx] =
+        medians("large")?.map(|total| total * 1000.0 / f64::from(FILE_MEGABYTES));
     table::alone("A download with no proxy, ms a GB", direct);
-    table::compare("Download, ms a GB", ours, "mitmdump", mitm, 1.0 / 1.3);
+    table::compare("Download, ms a GB", ours, "mitmdump", mitm, 0.5);
+    table::compare("Download, ms a GB", ours, "nginx behind a relay", nginx, 1.0);
     table::compare("Download, ms a GB", ours, "srt", srt, 0.5);
-    let [direct, ours, srt, _] =
+    let [direct, ours, srt, mitm, nginx] =
         medians(&format!("small?[1-{REQUESTS}]"))?.map(|total| total * 1000.0 / f64::from(REQUESTS));
     table::alone("A request with no proxy, µs", direct);
     table::compare("Added to each request, µs", ours - direct, "srt", srt - direct, 0.75);
+    table::compare("Added to each request, µs", ours - direct, "mitmdump", mitm - direct, 0.5);
+    table::compare("Added to each request, µs", ours - direct, "nginx behind a relay", nginx - direct, 1.0);
     table::compare(
         "More memory during a 5 GB download, MiB",
         site.peak("large?[1-5]")? - site.peak("small")?,
@@ -82,15 +89,26 @@ impl<'a> Site<'a> {
     fn start(scene: &'a Scene) -> Result<Self> {
         let free_port = || Ok::<_, anyhow::Error>(TcpListener::bind("127.0.0.1:0")?.local_addr()?.port());
         let (port, mitm_port, root) = (free_port()?, free_port()?, scene.path("site"));
+        let (front_port, relay_port) = (free_port()?, free_port()?);
         let Certificates { authority, certificate, key } = Certificates::new()?;
         let url = format!("https://localhost:{port}");
-        let nginx = format!(
-            "daemon off; master_process off; pid nginx.pid; events {{}}
-             http {{ access_log off; keepalive_requests 1000000;
-                 client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .; uwsgi_temp_path .; scgi_temp_path .;
-                 server {{ listen 127.0.0.1:{port} ssl; ssl_certificate site.pem; ssl_certificate_key key.pem; root .;
-                     location / {{ if ($http_authorization != 'Bearer {SECRET}') {{ return 401; }} }}
-                     location /packages {{}} }} }}"
+        let nginx = |port: u16, upstream: &str, locations: &str| {
+            format!(
+                "daemon off; master_process off; pid {port}.pid; events {{}}
+                 http {{ access_log off; keepalive_requests 1000000; {upstream}
+                     client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .; uwsgi_temp_path .; scgi_temp_path .;
+                     server {{ listen 127.0.0.1:{port} ssl; ssl_certificate site.pem; ssl_certificate_key key.pem; root .;
+                         {locations} }} }}"
+            )
+        };
+        let guarded = format!(
+            "location / {{ if ($http_authorization != 'Bearer {SECRET}') {{ return 401; }} }} location /packages {{}}"
+        );
+        let upstream =
+            format!("upstream site {{ server 127.0.0.1:{port}; keepalive 4; keepalive_requests 1000000; }}");
+        let passing = format!(
+            "location / {{ proxy_pass https://site; proxy_http_version 1.1; proxy_buffering off; proxy_buffer_size 64k;
+                 proxy_buffers 4 64k; proxy_set_header Connection ''; proxy_set_header Authorization 'Bearer {SECRET}'; }}"
         );
         let secret =
             format!("[secrets.bench]\nvalue = {{ env = 'TOKEN' }}\nenv = 'TOKEN'\nallow = ['GET {url}/**']");
@@ -107,7 +125,8 @@ impl<'a> Site<'a> {
             ("ca.pem", authority),
             ("site.pem", certificate),
             ("key.pem", key),
-            ("nginx.conf", nginx),
+            ("site.conf", nginx(port, "", &guarded)),
+            ("front.conf", nginx(front_port, &upstream, &passing)),
             ("srt.json", srt.to_string()),
         ];
         files.iter().try_for_each(|(name, text)| scene.write(&format!("site/{name}"), text))?;
@@ -132,34 +151,50 @@ impl<'a> Site<'a> {
                 .iter()
                 .flat_map(|setting| ["--set", setting]),
         );
-        let nginx = Server::listening(
-            scene.command("nginx", &root).args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(&root),
-            port,
-        )?;
-        Ok(Self { scene, url, mitm_port, _servers: [nginx, Server::listening(&mut mitm, mitm_port)?] })
+        let nginx = |file, port| {
+            Server::listening(
+                scene.command("nginx", &root).args(["-e", "stderr", "-c", file, "-p"]).arg(&root),
+                port,
+            )
+        };
+        let mut relay = scene.command("socat", &root);
+        relay.arg("-b131072").arg(format!("TCP-LISTEN:{relay_port},bind=127.0.0.1,fork,nodelay"));
+        relay.arg(format!("TCP:127.0.0.1:{front_port},nodelay"));
+        let servers = [
+            nginx("site.conf", port)?,
+            nginx("front.conf", front_port)?,
+            Server::listening(&mut relay, relay_port)?,
+            Server::listening(&mut mitm, mitm_port)?,
+        ];
+        Ok(Self { scene, url, mitm_port, relay_port, _servers: servers })
     }
 
     fn command(&self, route: Route, folder: &Path, script: &str) -> Command {
         let file = |name: &str| self.scene.path("site").join(name);
-        let mut command = self.scene.command(["bash", STEADING, "srt", "bash"][route as usize], folder);
+        let mut command =
+            self.scene.command(["bash", STEADING, "srt", "bash", "bash"][route as usize], folder);
         match route {
             Route::Direct => command.env("CURL_CA_BUNDLE", file("ca.pem")),
+            Route::Nginx => command
+                .env("CURL_CA_BUNDLE", file("ca.pem"))
+                .env("VIA", format!("127.0.0.1:{}", self.relay_port)),
             Route::Steading => command.args(["exec", "--secret", "bench", "--", "bash"]),
             Route::Srt => command.arg("--settings").arg(file("srt.json")),
             Route::Mitmdump => command
                 .env("CURL_CA_BUNDLE", file("mitmproxy-ca-cert.pem"))
                 .env("https_proxy", format!("http://127.0.0.1:{}", self.mitm_port)),
         };
-        command
-            .env("NODE_EXTRA_CA_CERTS", file("ca.pem"))
-            .env("TOKEN", if route == Route::Mitmdump { "placeholder" } else { SECRET });
+        command.env("NODE_EXTRA_CA_CERTS", file("ca.pem")).env(
+            "TOKEN",
+            if matches!(route, Route::Mitmdump | Route::Nginx) { "placeholder" } else { SECRET },
+        );
         command.args(["-c", script]);
         command
     }
 
     fn curl_command(&self, route: Route, path: &str) -> Command {
         let curl = format!(
-            "curl -sSf --fail-early --http1.1 --noproxy '' -H \"Authorization: Bearer $TOKEN\" '{}/{path}' > /dev/null",
+            "curl -sSf --fail-early --http1.1 --noproxy '' --connect-to ::${{VIA:-:}} -H \"Authorization: Bearer $TOKEN\" '{}/{path}' > /dev/null",
             self.url
         );
         self.command(
