@@ -1,17 +1,50 @@
-//! Packs the executable's relocations, where the C library can load them. Host and guest read them at every start.
+//! Lays the executable out for a quick and small start. Host and guest both pay for each page that they touch.
 
 use std::env::var;
+use std::path::Path;
 use std::process::Command;
 
 const FIRST_GLIBC: (u32, u32) = (2, 36);
 
-fn main() {
+/// Linux maps code 64 KiB at a time, so each part's is kept together. A function goes with the first that its name or
+/// its types mention, so those that a plain run never uses come first. One that no longer exists does no harm.
+const PARTS: &str = "kube_client kube_core k8s_openapi serde_saphyr granit_parser jsonpath_rust regex_automata \
+    regex_syntax rmcp russh russh_sftp ssh_key dom_query dom_smoothie html5ever selectors yaml_rust2 toml_edit \
+    pulldown_cmark clap_complete crossterm ratatui_textarea images lzma_rust2 brotli_decompressor h2 tungstenite \
+    steading::resident steading::plugins steading::named steading::loops steading::import steading::watcher \
+    steading::web steading::chat steading::vendor sandbox::pod sandbox::vm broker::proxy \
+    guest agent rustls hyper hyper_util clap_builder toml steading workspace broker store sandbox jiff yamux wire \
+    serde_json tokio";
+
+fn main() -> std::io::Result<()> {
     println!("cargo::rerun-if-changed=build.rs");
-    let is_native =
-        var("HOST") == var("TARGET") && var("CARGO_CFG_TARGET_ENV").is_ok_and(|name| name == "gnu");
-    if is_native && glibc().is_some_and(|version| version >= FIRST_GLIBC) {
+    if var("HOST") != var("TARGET") || var("CARGO_CFG_TARGET_ENV").as_deref() != Ok("gnu") {
+        return Ok(());
+    }
+    if glibc().is_some_and(|version| version >= FIRST_GLIBC) {
         println!("cargo::rustc-link-arg-bins=-Wl,-z,pack-relative-relocs");
     }
+    if var("PROFILE").as_deref() == Ok("release") && has_usual_linker() {
+        let script = Path::new(&var("OUT_DIR").unwrap_or_default()).join("layout.ld");
+        std::fs::write(&script, layout())?;
+        println!("cargo::rustc-link-arg-bins=-T{}", script.display());
+    }
+    Ok(())
+}
+
+/// A symbol spells each name after its length.
+fn layout() -> String {
+    let spelled =
+        |part: &str| part.split("::").map(|name| format!("{}{name}", name.len())).collect::<String>();
+    let rules: String =
+        PARTS.split(' ').map(|part| format!("*(.text.*_{}[0-9]*)\n", spelled(part))).collect();
+    format!("SECTIONS {{ .text.parts : {{\n{rules}}} }} INSERT AFTER .text;\n")
+}
+
+/// Neither mold nor gold takes such a script.
+fn has_usual_linker() -> bool {
+    let has_flags = var("CARGO_ENCODED_RUSTFLAGS").is_ok_and(|flags| flags.contains("link"));
+    !has_flags && var("MOLD_PATH").is_err() && var("RUSTC_LINKER").is_err()
 }
 
 fn glibc() -> Option<(u32, u32)> {

@@ -214,6 +214,7 @@ fn nothing_is_lost_repeated_or_leaked() {
     assert!(after.0 <= before.0 + 4 && after.1 <= before.1 + before.1 / 5);
 
     // While the sandboxes' files are still there.
+    within("named", "snapshot box");
     let found = rig.sh(&format!("cd ..; grep -rlF -e '{KEY}' -e '{SECRET}' . || :"));
     assert_eq!(found, "");
     within("resident", "serve --stop");
