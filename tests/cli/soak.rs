@@ -234,7 +234,7 @@ fn nothing_is_lost_repeated_or_leaked() {
         assert!(!acknowledged.is_empty());
     }
 
-    within("named", "rm box");
+    within("named", "rm --force box");
     assert!(eventually(|| processes().is_empty()), "{:?}", processes());
     rig.program(executable())
         .args(["doctor", "--fix", "--sandbox", "bwrap"])
