@@ -174,7 +174,9 @@ impl<'a> Site<'a> {
         let mut command =
             self.scene.command(["bash", STEADING, "srt", "bash", "bash"][route as usize], folder);
         match route {
-            Route::Direct => command.env("CURL_CA_BUNDLE", file("ca.pem")),
+            Route::Direct => {
+                command.env("CURL_CA_BUNDLE", file("ca.pem")).env("npm_config_cafile", file("ca.pem"))
+            }
             Route::Nginx => command
                 .env("CURL_CA_BUNDLE", file("ca.pem"))
                 .env("VIA", format!("127.0.0.1:{}", self.relay_port)),
