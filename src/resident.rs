@@ -28,6 +28,7 @@ pub use self::init::{FOLDERS, SETTINGS_HEAD, init};
 pub use self::service::serve;
 pub use self::settings::{FILE as SETTINGS_FILE, check_text};
 pub use self::tenants::{Health, Tenants, conversation};
+pub use self::visibility::{PRIVATE, PRIVATE_PATHS};
 pub use self::worker::Talk;
 use crate::cli::Search;
 use crate::ending::bad_usage;

@@ -13,13 +13,13 @@ use super::mail;
 use crate::mount::NamedMount;
 use crate::plugins::Share;
 
-const PRIVATE: &str = "private";
+pub const PRIVATE: &str = "private";
 const PUBLIC: &str = "public";
 /// With an id, it names a Discord channel in whichever guild that is.
 const CHANNEL: &str = "discord:channel:";
 /// In a sandbox these lie in the workspace, and on the host beside it.
 pub const PARTS: [&str; 5] = ["blocks", "memories", "skills", "tasks", "history"];
-const PRIVATE_PATHS: &str = "/memories/\n/tasks/\n/blocks/person.md";
+pub const PRIVATE_PATHS: &str = "/memories/\n/tasks/\n/blocks/person.md";
 const PUBLIC_PATHS: &str = "/memories/public/";
 
 #[derive(Debug, Clone, Default, Deserialize)]

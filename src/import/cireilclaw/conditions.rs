@@ -11,12 +11,10 @@ use super::discord::Discord;
 use crate::import::document::{Document, Field};
 use crate::import::folder::Folder;
 use crate::import::plan::{Action, Plan};
+use crate::resident::{PRIVATE, PRIVATE_PATHS};
 
 /// A class with no chats. What it claims is hidden from all the others.
 const WITHHELD: &str = "withheld";
-const PRIVATE: &str = "private";
-/// What another class of the owner's needs in order to start level with the private one.
-const OWNER_S_PATHS: [&str; 3] = ["memories/", "tasks/", "blocks/person.md"];
 const FORMS: &str =
     "tui, internal, discord:nsfw, discord:dm, or discord:dm, guild, channel or forum with an id";
 
@@ -318,7 +316,8 @@ impl Conditions {
                     );
                     plan.narrow("class", &format!("{} of {agent}", class.name), detail);
                 }
-                let paths = [OWNER_S_PATHS.map(String::from).into(), view(class)].concat();
+                // It starts level with the private class.
+                let paths: Vec<_> = PRIVATE_PATHS.lines().map(String::from).chain(view(class)).collect();
                 json!({
                     "channels": channels, "paths": paths, "sessions": "all", "changes_itself": true,
                     "shares_workspace": !is_apart, "mounts": mounts.filter(|_| !is_apart),
