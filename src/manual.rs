@@ -40,6 +40,8 @@ fn every_example_of_settings_is_valid() {
             "images" => parse::<images::Recipe>(&text, &page).and_then(|recipe| recipe.check()),
             "named" | "network" => crate::project_file::ProjectFile::parse(&text, &page).map(drop),
             "vendors" => parse::<crate::vendor::Description>(&text, &page).map(drop),
+            "configuration" => parse::<Config>(&text, &page)
+                .map(|config| assert_eq!(config.sandbox.memory, Some(broker::policy::Size(8 << 30)))),
             _ => parse::<Config>(&text, &page).map(drop),
         };
         assert!(checked.is_ok(), "{page:?}: {checked:?}");
