@@ -10,12 +10,11 @@ use anyhow::{Context, Result, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Mode, OFlags};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::unix::pipe;
 use tokio::sync::mpsc;
 use wire::lifeline::Lifeline;
 use wire::machine::{NO_LIFELINE, OVER_VSOCK, VSOCK_PORT};
 
+use crate::duplex::Duplex;
 use crate::furnishing::Furnishing;
 
 const PORT_PAUSE: Duration = Duration::from_millis(2);
@@ -104,7 +103,7 @@ impl Door {
             lifeline.pulse = patience.and(Some(wire::pod::PULSE));
             let carrying = async {
                 loop {
-                    let connection = both_ways(link)?;
+                    let connection = Duplex::new(link)?;
                     let next = tokio::select! {
                         next = calls.recv() => next,
                         () = async { drop(lifeline.carry(connection).await); forsaken().await } => None,
@@ -122,11 +121,6 @@ impl Door {
         }
         Ok(())
     }
-}
-
-pub(crate) fn both_ways(link: OwnedFd) -> Result<impl AsyncRead + AsyncWrite + Unpin + Send> {
-    let output = pipe::Sender::from_owned_fd_unchecked(link.try_clone()?)?;
-    Ok(tokio::io::join(pipe::Receiver::from_owned_fd_unchecked(link)?, output))
 }
 
 /// The port appears a moment after its driver, and until the host has said that it is there, it reads as closed.

@@ -4,6 +4,7 @@
 mod commits;
 mod dial;
 mod door;
+mod duplex;
 mod exec;
 mod executables;
 mod files;

@@ -16,7 +16,8 @@ use rustix::time::{ClockId, Timespec};
 use wire::machine::{DISK, Machine, NO_LIFELINE, ON_IMAGE, REHEARSE};
 
 pub(crate) use self::root::{back_with_disk, make_read_only};
-use crate::door::{self, Door};
+use crate::door::Door;
+use crate::duplex::Duplex;
 use crate::furnishing::Furnishing;
 
 /// From linux/random.h.
@@ -53,7 +54,7 @@ fn run(transport: &str, more: &[String]) -> Result<()> {
         while guest.is_none() {
             match door.open()? {
                 (NO_LIFELINE, link) => {
-                    crate::serve(door::both_ways(link)?, Some(furnished.clone()), &mut guest).await?
+                    crate::serve(Duplex::new(link)?, Some(furnished.clone()), &mut guest).await?
                 }
                 first => return door.serve_lifelines(Some(first), furnished, None).await,
             }
