@@ -54,7 +54,9 @@ pub async fn attend(
 
     let input = async {
         if !pass_input(&mut to_guest, sharing, is_job).await.unwrap_or(false) {
-            let _ = to_guest.shutdown().await;
+            if !is_job {
+                let _ = to_guest.shutdown().await;
+            }
             std::future::pending().await
         }
     };

@@ -1,6 +1,7 @@
 //! Named sandboxes: their life, their copies, and what goes wrong.
 
 use std::io::{Read, Write};
+use std::net::TcpStream;
 
 use rustix::process::{Pid, Signal};
 use serde_json::Value;
@@ -64,13 +65,16 @@ pub fn free_port() -> u16 {
     std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
 }
 
+/// Writes to its one client until that fails.
+const STREAMER: &str = r#"$SIG{PIPE} = "IGNORE"; $s = IO::Socket::INET->new(LocalPort => 3000, Listen => 5); print "listening\n";
+    $c = $s->accept; select undef, undef, undef, 0.05 while print $c "tick"; print "hung up\n""#;
 /// Answers each connection with how many there have been.
 pub const COUNTER: &str = r#"perl -MIO::Socket -e '$|=1; $s = IO::Socket::INET->new(LocalAddr => "127.0.0.1:3000", Listen => 5, ReuseAddr => 1) or die; print "listening\n"; while ($c = $s->accept) { <$c>; print $c ++$n; close $c }'"#;
 
 pub fn ask_port(port: u16) -> String {
     let mut answer = String::new();
     wait_until("the port answers", || {
-        let asked = std::net::TcpStream::connect(("127.0.0.1", port))
+        let asked = TcpStream::connect(("127.0.0.1", port))
             .and_then(|mut stream| stream.write_all(b"\n").and_then(|()| stream.read_to_string(&mut answer)));
         asked.is_ok_and(|length| length > 0)
     });
@@ -167,6 +171,32 @@ fn a_detached_program_goes_on_with_its_screen_its_log_and_its_port(rig: Rig) {
     rig.up("box");
     detach(COUNTER).succeeded();
     assert_eq!(ask_port(port), "1");
+}
+
+fn viewers_and_visitors_never_stall_or_use_up_the_link(rig: Rig) {
+    let port = free_port();
+    rig.steading(&["up", "box", "--publish", &format!("{port}:3000")]).succeeded();
+    let detach = |words: &[&str]| rig.steading(&[&["exec", "--in", "box", "-d"], words].concat()).succeeded();
+    detach(&["perl", "-MIO::Socket", "-e", STREAMER]);
+    detach(&["sh", "-c", "echo quiet; exec cat"]);
+    wait_until("it listens", || rig.steading(&["log", "box"]).stdout.contains("1 │ listening"));
+    for _ in 0..wire::limits::STREAMS + 10 {
+        let terminal = Terminal::run(rig.command(&["attach", "box"]));
+        terminal.wait_for("quiet").press("\x1d");
+        terminal.exited(0);
+    }
+    // As a browser's tab does with a stream of events.
+    let mut tab = TcpStream::connect(("127.0.0.1", port)).unwrap();
+    tab.shutdown(std::net::Shutdown::Write).unwrap();
+    tab.read_exact(&mut [0; 4]).unwrap();
+    drop(tab);
+    wait_until("the server is told", || rig.steading(&["log", "box"]).stdout.contains("1 │ hung up"));
+}
+
+mod comings_and_goings {
+    use super::viewers_and_visitors_never_stall_or_use_up_the_link;
+
+    on_backends!([bwrap, qemu] viewers_and_visitors_never_stall_or_use_up_the_link);
 }
 
 on_backends!([bwrap, qemu, firecracker]

@@ -22,10 +22,16 @@ impl Duplex {
 }
 
 impl AsyncRead for Duplex {
-    fn poll_read(self: Pin<&mut Self>, context: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
         loop {
             let mut readable = ready!(self.0.poll_read_ready(context))?;
-            if let Ok(read) = readable.try_io(|file| Ok(rustix::io::read(file, buffer.initialize_unfilled())?)) {
+            if let Ok(read) =
+                readable.try_io(|file| Ok(rustix::io::read(file, buffer.initialize_unfilled())?))
+            {
                 return Poll::Ready(read.map(|length| buffer.advance(length)));
             }
         }

@@ -70,7 +70,11 @@ impl Programs {
         self.0.borrow_mut().insert(id, Handle { pid: child.pid, terminal, hang_ups });
         let relayed = tokio::select! {
             relayed = relay(child, output, errors, hung_up, &mut to_host, processes) => relayed,
-            never = feed(&mut from_host, async move |bytes| input.write_all(bytes).await) => never,
+            // The end of the input is not the end of the program.
+            never = async {
+                feed(&mut from_host, async move |bytes| input.write_all(bytes).await).await;
+                std::future::pending().await
+            } => never,
         };
         self.0.borrow_mut().remove(&id);
         relayed
@@ -155,17 +159,15 @@ async fn complain(message: &str, host: &mut (impl AsyncWrite + Unpin)) -> io::Re
     frame::send_data(host, Channel::Errors, format!("steading: {message}\n").as_bytes()).await
 }
 
-/// Never finishes: the end of the input is not the end of the program.
-pub(crate) async fn feed<T>(
+/// Until the host has no more, or the program takes no more.
+pub(crate) async fn feed(
     host: &mut (impl AsyncRead + Unpin),
     mut input: impl AsyncFnMut(&[u8]) -> io::Result<()>,
-) -> T {
+) {
     let mut buffer = vec![0; CHUNK_BYTES];
     while let Ok(length @ 1..) = host.read(&mut buffer).await
         && input(&buffer[..length]).await.is_ok()
     {}
-    drop(input);
-    std::future::pending().await
 }
 
 /// One of a program's outputs, until it closes.

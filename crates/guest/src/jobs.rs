@@ -7,7 +7,7 @@ use std::io;
 use std::num::NonZeroU16;
 use std::rc::Rc;
 
-use tokio::io::{AsyncWrite, DuplexStream, WriteHalf};
+use tokio::io::{AsyncWrite, AsyncWriteExt, DuplexStream, WriteHalf};
 use tokio::sync::{Mutex, Notify};
 use wire::frame::{self, Channel, Frame};
 use wire::limits::{CHUNK_BYTES, JOBS};
@@ -95,9 +95,11 @@ impl Jobs {
     pub(crate) async fn watch(&self, id: Id, from: Option<u64>, stream: Stream) -> io::Result<()> {
         let job = self.0.borrow().get(&id).cloned().ok_or(io::ErrorKind::NotFound)?;
         let (mut from_host, mut to_host) = tokio::io::split(stream);
+        // A job that has ended takes no keys, but may have more to show.
+        let press = async |keys: &[u8]| job.input.lock().await.write_all(keys).await.or(Ok(()));
         tokio::select! {
             shown = job.show(from, &mut to_host) => shown,
-            never = feed(&mut from_host, async |keys| tokio::io::AsyncWriteExt::write_all(&mut *job.input.lock().await, keys).await) => never,
+            () = feed(&mut from_host, press) => Ok(()),
         }
     }
 }

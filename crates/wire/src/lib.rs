@@ -28,7 +28,8 @@ pub enum Open {
     Exec(process::Command),
     /// The same with nobody attached. Answered with the job's id, or with why it did not start.
     Detach(process::Command),
-    /// As `Exec`, for a job: its output from this offset on, or else its screen and what follows.
+    /// As `Exec`, for a job: its output from this offset on, or else its screen and what follows. It ends with
+    /// the host's input.
     Watch {
         process: process::Id,
         from: Option<u64>,

@@ -1,5 +1,7 @@
 //! One byte stream, carrying many, each with its own flow control.
 
+mod reset;
+
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::io;
@@ -7,16 +9,15 @@ use std::task::Poll;
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufStream};
 use tokio::sync::{mpsc, oneshot};
-use tokio_util::compat::{Compat, FuturesAsyncReadCompatExt, TokioAsyncReadCompatExt};
+use tokio_util::compat::{Compat, TokioAsyncReadCompatExt};
 
+pub use self::reset::Stream;
+use self::reset::{Resets, Transport};
 use crate::limits;
 
 /// Raised whenever a message changes. Host and guest must agree exactly.
 pub const VERSION: u32 = 9;
 const MAGIC: &[u8; 8] = b"steading";
-
-/// Poll both directions of a stream from one task: they share a waker.
-pub type Stream = Compat<yamux::Stream>;
 
 #[derive(Debug, Clone, Copy)]
 pub enum Side {
@@ -63,7 +64,9 @@ impl Link {
         };
         let (requests, requested) = mpsc::channel(limits::STREAMS);
         let (accepted, incoming) = mpsc::channel(limits::STREAMS);
-        tokio::spawn(drive(yamux::Connection::new(transport.compat(), config, mode), requested, accepted));
+        let (transport, resets) = Transport::new(transport);
+        let connection = yamux::Connection::new(transport.compat(), config, mode);
+        tokio::spawn(drive(connection, resets, requested, accepted));
         Ok((Self { requests }, Incoming(incoming)))
     }
 
@@ -119,6 +122,7 @@ async fn handshake(transport: &mut (impl AsyncRead + AsyncWrite + Unpin)) -> Res
 /// Moves frames until either side hangs up or breaks the protocol. Every stream then ends.
 async fn drive<T: AsyncRead + AsyncWrite + Unpin>(
     mut connection: yamux::Connection<Compat<T>>,
+    resets: Resets,
     mut requested: mpsc::Receiver<oneshot::Sender<Stream>>,
     accepted: mpsc::Sender<Stream>,
 ) {
@@ -134,12 +138,12 @@ async fn drive<T: AsyncRead + AsyncWrite + Unpin>(
             && let Poll::Ready(opened) = connection.poll_new_outbound(context)
         {
             let (Ok(stream), Some(reply)) = (opened, waiting.pop_front()) else { return Poll::Ready(()) };
-            let _ = reply.send(stream.compat());
+            let _ = reply.send(Stream::new(stream, &resets));
         }
         while let Poll::Ready(inbound) = connection.poll_next_inbound(context) {
             let Some(Ok(stream)) = inbound else { return Poll::Ready(()) };
             // A stream that nobody takes is reset by being dropped.
-            let _ = accepted.try_send(stream.compat());
+            let _ = accepted.try_send(Stream::new(stream, &resets));
         }
         Poll::Pending
     })
@@ -162,11 +166,40 @@ mod tests {
         assert!(matches!(handshake_against(b"SSH-2.0-OpenSSH").await, HandshakeError::Foreign));
     }
 
+    /// The host's link, and the guest's with its streams.
+    async fn linked(room: usize) -> (Link, Link, Incoming) {
+        let (near, far) = tokio::io::duplex(room);
+        let (host, guest) = tokio::join!(Link::connect(near, Side::Host), Link::connect(far, Side::Guest));
+        let ((host, _), (guest, incoming)) = (host.unwrap(), guest.unwrap());
+        (host, guest, incoming)
+    }
+
+    #[tokio::test]
+    async fn a_stream_that_is_closed_and_dropped_arrives_whole_and_then_refuses_writes() {
+        let mut random = fastrand::Rng::with_seed(7);
+        for room in [16, 4096, 1 << 20] {
+            let (host, _guest, mut incoming) = linked(room).await;
+            let lengths: Vec<_> = (0..20).map(|_| random.usize(1..100_000)).collect();
+            for &length in &lengths {
+                let mut stream = host.open().await.unwrap();
+                stream.write_all(&vec![1; length]).await.unwrap();
+                stream.shutdown().await.unwrap();
+            }
+            let mut heard = 0;
+            for _ in &lengths {
+                let mut stream = incoming.next().await.unwrap();
+                heard += stream.read_to_end(&mut Vec::new()).await.unwrap();
+                let flood = vec![0; 1 << 20];
+                let written = tokio::time::timeout(limits::ACK_TIMEOUT, stream.write_all(&flood)).await;
+                assert!(written.unwrap().is_err());
+            }
+            assert_eq!(heard, lengths.iter().sum::<usize>());
+        }
+    }
+
     #[tokio::test]
     async fn a_stream_that_nobody_reads_does_not_stall_another() {
-        let (near, far) = tokio::io::duplex(4096);
-        let (host, guest) = tokio::join!(Link::connect(near, Side::Host), Link::connect(far, Side::Guest));
-        let ((host, _), (_guest, mut incoming)) = (host.unwrap(), guest.unwrap());
+        let (host, _guest, mut incoming) = linked(4096).await;
 
         let mut download = host.open().await.unwrap();
         let flood = tokio::spawn(async move { download.write_all(&vec![0; 8 << 20]).await });
