@@ -119,6 +119,8 @@ fn start(
         Maker::Bubblewrap(reporter) => {
             let reporter = passed.push_mut(File::from(OwnedFd::from(reporter.try_clone()?)));
             command.args([NEW_NETWORK, "--info-fd", &reporter.as_raw_fd().to_string()]);
+            // With nobody left to read that, it would die before it had let its child go on.
+            command.is_tethered = true;
             describe(&parts, &mut command, &mut passed)?;
             None
         }

@@ -150,7 +150,9 @@ impl Launched {
     pub async fn connect(self, spec: &Spec) -> Result<Sandbox> {
         let (mut body, connected) = match self.0 {
             Starting::Child(Child { process, socket, report, listener }) => {
-                (Body::Process(process), in_time(shake_hands(socket, report, listener)).await)
+                let connected = in_time(shake_hands(socket, report, listener)).await;
+                process.tether.iter().for_each(Tether::release);
+                (Body::Process(process), connected)
             }
             Starting::Machine(mut starting) => {
                 (&mut starting).await;
