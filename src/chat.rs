@@ -226,7 +226,7 @@ impl<'a> Chat<'a> {
                 self.rest(Ending::Paused).await?;
                 let id = rewind::run(home, cli::Rewind { turns, session }, json).await?;
                 self.engagement.mind.transcript =
-                    history::transcript(self.lookup.store, &self.lookup.named(&id)?)?.0;
+                    history::transcript(home, self.lookup.store, &self.lookup.named(&id)?)?;
                 Ok(())
             }
             Command::Fork => {

@@ -3,6 +3,7 @@
 
 mod context;
 pub mod history;
+mod memo;
 mod serving;
 mod subagents;
 
@@ -16,6 +17,7 @@ use store::Event;
 use wire::conversation::{Preamble, Request, Response, Task};
 use wire::{Open, frame, limits};
 
+use self::memo::Memo;
 pub use self::serving::answer_to;
 use crate::cli::Grants;
 use crate::config::{AgentSettings, Limits};
@@ -42,6 +44,8 @@ pub struct Mind {
     pub window: Option<u64>,
     /// In this turn.
     pub steps: u32,
+    /// The person has been told so. Each iteration of a loop has a first reply.
+    lacks_price: bool,
 }
 
 /// What a turn and its subagents share.
@@ -92,7 +96,7 @@ enum Next {
 
 impl Mind {
     pub fn new(model: Model, transcript: Transcript) -> Self {
-        Self { model, transcript, window: None, steps: 0 }
+        Self { model, transcript, window: None, steps: 0, lacks_price: false }
     }
 
     pub fn window(&self) -> u64 {
@@ -261,7 +265,7 @@ impl<'a> Conversation<'a> {
             self.last_text.clear();
         }
         self.last_text += &(reply.text() + "\n");
-        self.log(Event::Reply { reply, usage, cost })?;
+        let sequence = self.log(Event::Reply { reply, usage, cost })?;
         let running = self.stage.running;
         if let Some((_, left)) = &mut self.aside {
             *left = Cap {
@@ -269,8 +273,13 @@ impl<'a> Conversation<'a> {
                 tokens: left.tokens.saturating_sub(usage.total()),
             };
         } else {
+            // Without it, a resume only takes longer.
+            let _ = Memo::write_if_due(self.mind, &running.session, sequence);
             running.session.screen().set_context(self.mind.context_percent());
-            if cost.is_none() && self.mind.transcript.replies() == 1 {
+            if cost.is_none()
+                && self.mind.transcript.replies() == 1
+                && !std::mem::replace(&mut self.mind.lacks_price, true)
+            {
                 let name = self.mind.model.name();
                 running.session.note(format!("only the token limits apply: the price of {name} is not known. Set `price` under [models.\"{name}\"]"))?;
             }
@@ -287,7 +296,7 @@ impl<'a> Conversation<'a> {
     /// One reply, after as much compaction as it takes.
     async fn complete(&mut self) -> Result<Completion> {
         self.mind.transcript.close_open_calls();
-        if self.is_nearly_full() {
+        if self.is_nearly_full()? {
             Box::pin(self.compact(false)).await?;
         }
         let mut compactions = 0;

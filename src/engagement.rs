@@ -48,7 +48,8 @@ impl<'a> Engagement<'a> {
         if model.is_recording() {
             model.skip(history::replies_of(model.name(), store, session)?);
         }
-        history::transcript(store, session).map(|(transcript, _)| self.mind.transcript = transcript)
+        history::transcript(self.booking.home, store, session)
+            .map(|transcript| self.mind.transcript = transcript)
     }
 
     /// One turn, from the start of its sandbox to the end of its last. Returns the exit status.

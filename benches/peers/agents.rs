@@ -107,19 +107,24 @@ pub fn compare(scene: &Scene) -> Result<()> {
 /// It takes many minutes, because a peer's steps slow down.
 pub fn compare_long(scene: &Scene) -> Result<()> {
     table::heading("Long work");
-    let peak =
-        |steps| Ok::<_, anyhow::Error>(Agent::Steading.run(scene, &scene.small, steps, true)?.peak_memory);
-    table::compare("Peak memory in 5,000 steps, MiB", peak(LONG)?, "Its own in 500", peak(500)?, 1.2);
-
-    let resumed = |agent: Agent| {
-        agent.run(scene, &scene.small, LONG, false)?;
-        let times =
-            (0..RUNS).map(|_| Ok(agent.attend(scene, &scene.small, 0, Manner::Resumed)?.first_request));
-        times.collect::<Result<_>>().map(median)
+    let peers = [("pi", Agent::Pi), ("Claude Code --bare", Agent::ClaudeBare)];
+    peers.iter().try_for_each(|(_, peer)| peer.run(scene, &scene.small, LONG, false).map(drop))?;
+    let peak = |steps| {
+        let peaks = (0..3).map(|_| Ok(Agent::Steading.run(scene, &scene.small, steps, true)?.peak_memory));
+        peaks.collect::<Result<_>>().map(median)
     };
-    let ours = resumed(Agent::Steading)?;
-    for (name, peer) in [("pi", Agent::Pi), ("Claude Code --bare", Agent::ClaudeBare)] {
-        table::compare("Resume after 5,000 steps, to the first request, ms", ours, name, resumed(peer)?, 0.1);
+    // The long session comes last, because the latest one is resumed.
+    let short = peak(500)?;
+    table::compare("Peak memory in 5,000 steps, MiB", peak(LONG)?, "Its own in 500", short, 1.2);
+
+    let resume =
+        |agent: Agent| anyhow::Ok(agent.attend(scene, &scene.small, 0, Manner::Resumed)?.first_request);
+    for (name, peer) in peers {
+        // In turns, so that both feel the same load.
+        let rounds = (0..3 * RUNS).map(|_| Ok((resume(Agent::Steading)?, resume(peer)?)));
+        let (ours, theirs) = rounds.collect::<Result<(Vec<_>, Vec<_>)>>()?;
+        let measure = "Resume after 5,000 steps, to the first request, ms";
+        table::compare(measure, median(ours), name, median(theirs), 0.1);
     }
     Ok(())
 }

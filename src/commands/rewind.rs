@@ -122,8 +122,7 @@ pub fn undo(session: &mut Session<'_>) -> Result<String> {
 }
 
 pub fn undo_summary(session: &Session<'_>) -> Result<String> {
-    let compaction = history::transcript(session.store, &session.summary)?
-        .1
+    let compaction = history::latest_compaction(session.store, &session.summary)?
         .context("the conversation has not been compacted")?;
     session.log(Event::Uncompacted { compaction })?;
     Ok("The latest compaction is undone. If the conversation does not fit, it is compacted again.".into())

@@ -18,9 +18,9 @@ const BYTES_PER_TOKEN: u64 = 3;
 const NO_SUMMARY: &str = "None could be written. Look at the files to see how far the work has come.";
 
 impl Conversation<'_> {
-    pub(super) fn is_nearly_full(&self) -> bool {
-        self.mind.transcript.tokens() > self.share(self.stage.settings.compact_at_percent.into())
-            && self.mind.transcript.old_bytes(self.bytes(KEPT)) > self.bytes(WORTH_SUMMARISING)
+    pub(super) fn is_nearly_full(&self) -> Result<bool> {
+        Ok(self.mind.transcript.tokens() > self.share(self.stage.settings.compact_at_percent.into())
+            && self.mind.transcript.old_bytes(self.bytes(KEPT))? > self.bytes(WORTH_SUMMARISING))
     }
 
     /// `is_forced` keeps only the latest step, and always summarises. Returns whether anything was old enough.
@@ -29,12 +29,12 @@ impl Conversation<'_> {
         let (tokens_before, kept) =
             (self.mind.transcript.tokens(), if is_forced { 0 } else { self.bytes(KEPT) });
         // Made first, so that it still has the outputs.
-        let mut request = self.mind.transcript.summary_request(kept, self.bytes(PRUNED_ENOUGH));
-        if self.mind.transcript.old_bytes(kept) == 0 {
+        let mut request = self.mind.transcript.summary_request(kept, self.bytes(PRUNED_ENOUGH))?;
+        if self.mind.transcript.old_bytes(kept)? == 0 {
             return Ok(false);
         }
         let mut pruned = self.mind.transcript.clone();
-        pruned.prune(kept);
+        pruned.prune(kept)?;
         let mut summary = None;
         if is_forced || pruned.tokens() > self.share(PRUNED_ENOUGH) {
             let text = match self
@@ -56,7 +56,7 @@ impl Conversation<'_> {
                 Err(_) => String::new(),
             };
             let text = summary.insert(if text.trim().is_empty() { NO_SUMMARY.to_owned() } else { text });
-            pruned.replace_old(kept, self.bytes(KEPT), text);
+            pruned.replace_old(kept, self.bytes(KEPT), text)?;
         }
         // Only now, so that an interruption leaves the transcript as the log has it.
         self.mind.transcript = pruned;

@@ -1,8 +1,11 @@
-//! The transcript, from the log. Only the events since the latest compaction are read.
+//! The transcript, from the log. Only the events since the latest memo or compaction are read.
 
 use anyhow::{Context, Result};
 use broker::model::Transcript;
 use store::{Event, Session, Store};
+
+use super::memo::Memo;
+use crate::home::Home;
 
 const KINDS: &[&str] = &[
     "compacted",
@@ -17,25 +20,40 @@ const KINDS: &[&str] = &[
     "pinned",
 ];
 
-/// Also returns the number of the compaction that it starts from, if it does.
-pub fn transcript(store: &Store, session: &Session) -> Result<(Transcript, Option<i64>)> {
+pub fn transcript(home: &Home, store: &Store, session: &Session) -> Result<Transcript> {
     let (mut events, mut undone, mut start) = (Vec::new(), Vec::new(), None);
+    let mut memo = Memo::open(home, store, session);
     store.read_lineage(session, KINDS, |sequence, event| {
-        match event {
-            Event::Uncompacted { compaction } => undone.push(compaction),
-            Event::Compacted { transcript, .. } => {
-                start = (!undone.contains(&sequence)).then_some((transcript, sequence))
+        // It may stand on the compaction that has been undone.
+        let reached = memo.take_if(|memo| memo.sequence == sequence && undone.is_empty());
+        match (reached.and_then(Memo::transcript), event) {
+            (Some(transcript), _) => start = Some(Ok(transcript)),
+            (_, Event::Uncompacted { compaction }) => undone.push(compaction),
+            (_, Event::Compacted { transcript, .. }) => {
+                start = (!undone.contains(&sequence)).then(|| serde_json::from_value(transcript))
             }
-            Event::Iteration { is_fresh: true, .. } => return false,
-            event => events.push(event),
+            (_, Event::Iteration { is_fresh: true, .. }) => return false,
+            (_, event) => events.push(event),
         }
         start.is_none()
     })?;
-    let (stored, compaction) = start.unzip();
-    let mut transcript: Transcript =
-        stored.map(serde_json::from_value).transpose().context("the log is damaged")?.unwrap_or_default();
+    let mut transcript = start.transpose().context("the log is damaged")?.unwrap_or_default();
     events.into_iter().rev().for_each(|event| replay(&mut transcript, event));
-    Ok((transcript, compaction))
+    Ok(transcript)
+}
+
+/// The number of the one that the transcript stands on.
+pub fn latest_compaction(store: &Store, session: &Session) -> Result<Option<i64>> {
+    let (mut undone, mut latest) = (Vec::new(), None);
+    store.read_lineage(session, &["compacted", "uncompacted", "iteration"], |sequence, event| {
+        match event {
+            Event::Uncompacted { compaction } => undone.push(compaction),
+            Event::Iteration { is_fresh, .. } => return !is_fresh,
+            _ => latest = (!undone.contains(&sequence)).then_some(sequence),
+        }
+        latest.is_none()
+    })?;
+    Ok(latest)
 }
 
 /// How many replies this model has given, those to subagents included.

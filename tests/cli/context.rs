@@ -83,6 +83,44 @@ fn with_a_tiny_window_the_instructions_and_the_newest_result_survive() {
 }
 
 #[test]
+fn a_memo_of_a_long_session_changes_no_request() {
+    let mut rig = Rig::new();
+    let step = AtomicUsize::new(0);
+    let last = Arc::new(Mutex::new(String::new()));
+    let seen = last.clone();
+    let server = Server::answering(move |request| match step.fetch_add(1, Ordering::Relaxed) {
+        0 => say("One."),
+        step @ ..140 => calls(&[("plan", json!({ "plan": format!("plan {step}") }))]),
+        _ => {
+            *seen.lock().unwrap() = request.text();
+            say("Done.")
+        }
+    });
+    let _server = rig.served_by(server.unwrap(), "anthropic", "");
+    rig.steading(&["run", "first"]).succeeded();
+    rig.steading(&["resume", "second"]).succeeded();
+    let memo = std::path::PathBuf::from(rig.sh("ls $STEADING_HOME/sessions/*/memo").trim());
+    let whole = std::fs::read(&memo).unwrap();
+    let next_request = |bytes: &[u8]| {
+        std::fs::write(&memo, bytes).unwrap();
+        rig.steading(&["resume", "third"]).succeeded();
+        rig.steading(&["rewind"]).succeeded();
+        last.lock().unwrap().clone()
+    };
+    let from_log = next_request(b"");
+    assert_holds(&from_log, &["plan 1\"", "plan 139\""]);
+    let mut damaged = whole.clone();
+    damaged[whole.len() - 200..][..8].fill(b'x');
+    for bytes in [&whole[..], &whole[..whole.len() / 2], &damaged] {
+        assert!(next_request(bytes) == from_log);
+    }
+    rig.configure("tool_calls = 'prompt'", "price");
+    assert!(next_request(&whole) == next_request(b""));
+    rig.steading(&["rewind"]).succeeded();
+    assert!(!next_request(&whole).contains("plan 1"));
+}
+
+#[test]
 fn a_large_file_gives_its_outline_first() {
     let mut rig = Rig::new();
     let function = |n| format!("def f{n}():\n{}", "    pass\n".repeat(999));

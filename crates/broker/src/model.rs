@@ -6,6 +6,7 @@ mod draft;
 mod endpoint;
 mod failure;
 mod keys;
+mod memo;
 mod presets;
 mod price;
 pub(crate) mod reach;
@@ -14,6 +15,7 @@ mod replay;
 mod settings;
 mod tap;
 mod transcript;
+mod turns;
 
 use std::cell::RefCell;
 use std::rc::Rc;

@@ -8,11 +8,11 @@ use crate::{Event, Session, Store, explained};
 
 /// The condition of the index `rare_events`.
 const IS_RARE: &str = "substr(event, 10, 5) NOT IN ('reply', 'tool_', 'aside', 'print')";
-const COMMON: [&str; 4] = ["reply", "tool_", "aside", "print"];
 /// The condition of the index `loop_events`.
 pub(crate) const IS_LOOP: &str = "substr(event, 10, 5) = 'loop\"'";
-/// Events are parsed this many at a time, on every core.
-const BATCH: usize = 1024;
+/// Events are parsed in batches, on every core. Most readers want few, so the first are small.
+const FIRST_BATCH: usize = 32;
+const LARGEST_BATCH: usize = 1024;
 const EVENTS_PER_TASK: usize = 128;
 
 impl Store {
@@ -24,18 +24,19 @@ impl Store {
         kinds: &[&str],
         mut visit: impl FnMut(i64, Event) -> bool,
     ) -> Result<()> {
-        let wants_steps = kinds.iter().any(|kind| COMMON.iter().any(|start| kind.starts_with(start)));
+        let wants_steps = kinds.iter().any(|kind| IS_RARE.contains(&format!("'{kind:.5}'")));
         let (index, condition) = if wants_steps { ("", "true") } else { ("INDEXED BY rare_events", IS_RARE) };
         let sql = format!(
             "SELECT sequence, event FROM events {index} WHERE session = ? AND sequence < ? AND {condition} ORDER BY sequence DESC"
         );
         let (mut query, mut before) = (self.connection.prepare_cached(&sql)?, Some(i64::MAX));
+        let mut read = 0;
         while let Some(end) = before.take() {
             let mut rows = query.query([session.number, end])?;
             let mut is_read = false;
             while !is_read {
                 let mut batch = Vec::new();
-                while !is_read && batch.len() < BATCH {
+                while !is_read && batch.len() < (read / 4).clamp(FIRST_BATCH, LARGEST_BATCH) {
                     let Some(row) = explained(rows.next())? else {
                         is_read = true;
                         break;
@@ -55,6 +56,7 @@ impl Store {
                         }
                     }
                 }
+                read += batch.len();
                 let events = batch
                     .par_iter()
                     .with_min_len(EVENTS_PER_TASK)

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::fmt::Write;
 
+use anyhow::Result;
 use serde_json::Value;
 use wire::conversation::{Call, Content, Preamble};
 
@@ -21,11 +22,12 @@ was about to be done. Keep exact paths, names, commands and errors. Be brief. Re
 
 impl Transcript {
     /// Removes the reads that later calls have outdated. Past `kept_bytes` from the end, all long outputs go.
-    pub fn prune(&mut self, kept_bytes: usize) {
-        let (recent, newest) = (self.start_of_recent(kept_bytes), self.start_of_recent(0));
+    pub fn prune(&mut self, kept_bytes: usize) -> Result<()> {
+        let mut turns = self.turns.all()?;
+        let (recent, newest) = (start_of_recent(&turns, kept_bytes), start_of_recent(&turns, 0));
         let (mut read, mut changed) = (HashSet::new(), HashSet::new());
-        for place in (1..self.turns.len()).rev() {
-            let [Turn::Model(reply), Turn::Input(input)] = &mut self.turns[place - 1..=place] else {
+        for place in (1..turns.len()).rev() {
+            let [Turn::Model(reply), Turn::Input(input)] = &mut turns[place - 1..=place] else {
                 continue;
             };
             let answered: Vec<_> = reply.calls().zip(&mut input.results).collect();
@@ -46,20 +48,19 @@ impl Transcript {
                 }
             }
         }
-        self.revise();
+        self.revise(turns);
+        Ok(())
     }
 
     /// The bytes of what [`Self::replace_old`] would replace.
-    pub fn old_bytes(&self, kept_bytes: usize) -> usize {
-        let old = &self.turns[..self.start_of_recent(kept_bytes)];
-        // The opening message stays, in one form or another.
-        old.iter().skip(1).map(Turn::bytes).sum()
+    pub fn old_bytes(&self, kept_bytes: usize) -> Result<usize> {
+        Ok(self.old_turns(kept_bytes)?.map(|turn| turn.bytes()).sum())
     }
 
     /// A request for a summary of the old steps. It holds about `most_bytes` at most.
-    pub fn summary_request(&self, kept_bytes: usize, most_bytes: usize) -> Self {
+    pub fn summary_request(&self, kept_bytes: usize, most_bytes: usize) -> Result<Self> {
         let mut entries = Vec::new();
-        for turn in self.turns[..self.start_of_recent(kept_bytes)].iter().skip(1) {
+        for turn in self.old_turns(kept_bytes)? {
             match turn {
                 Turn::Input(input) => {
                     entries.extend(input.results.iter().map(|(_, result)| entry("Result", &result.text)));
@@ -86,13 +87,14 @@ impl Transcript {
         let fitting = latest_within(&entries, most_bytes.saturating_sub(log.len()));
         let mut request = Self::new(Preamble { system: SUMMARISER.into(), ..Preamble::default() });
         request.note(log + &fitting.concat());
-        request
+        Ok(request)
     }
 
     /// Puts `summary` in the place of the old steps. The task, the person's later words as far as they fit in
     /// `room`, the plan and the open files stay word for word.
-    pub fn replace_old(&mut self, kept_bytes: usize, room: usize, summary: &str) {
-        let recent = self.turns.split_off(self.start_of_recent(kept_bytes));
+    pub fn replace_old(&mut self, kept_bytes: usize, room: usize, summary: &str) -> Result<()> {
+        let mut recent = self.turns.all()?;
+        recent.drain(..start_of_recent(&recent, kept_bytes));
         let is_recent = |text: &&String| {
             recent.iter().any(|turn| matches!(turn, Turn::Input(input) if input.texts.contains(text)))
         };
@@ -110,22 +112,30 @@ impl Transcript {
                 format!("[The open file {path}, as it is now]\n{}", excerpt(text, share))
             }),
         );
-        self.turns = [Turn::Input(Input { results: Vec::new(), texts })].into_iter().chain(recent).collect();
-        self.revise();
+        recent.insert(0, Turn::Input(Input { results: Vec::new(), texts }));
+        self.revise(recent);
+        Ok(())
     }
 
-    /// The place of the earliest reply from which on all fits in `bytes`, or else that of the latest.
-    fn start_of_recent(&self, bytes: usize) -> usize {
-        let (mut sum, mut start) = (0, None);
-        for (place, turn) in self.turns.iter().enumerate().rev() {
-            sum += turn.bytes();
-            if sum > bytes && start.is_some() {
-                break;
-            }
-            start = matches!(turn, Turn::Model(_)).then_some(place).or(start);
-        }
-        start.unwrap_or(0)
+    fn old_turns(&self, kept_bytes: usize) -> Result<impl Iterator<Item = Turn>> {
+        let turns = self.turns.all()?;
+        let old = start_of_recent(&turns, kept_bytes);
+        // The opening message stays, in one form or another.
+        Ok(turns.into_iter().take(old).skip(1))
     }
+}
+
+/// The place of the earliest reply from which on all fits in `bytes`, or else that of the latest.
+fn start_of_recent(turns: &[Turn], bytes: usize) -> usize {
+    let (mut sum, mut start) = (0, None);
+    for (place, turn) in turns.iter().enumerate().rev() {
+        sum += turn.bytes();
+        if sum > bytes && start.is_some() {
+            break;
+        }
+        start = matches!(turn, Turn::Model(_)).then_some(place).or(start);
+    }
+    start.unwrap_or(0)
 }
 
 fn entry(speaker: &str, text: &str) -> String {

@@ -16,6 +16,7 @@ use super::draft::Draft;
 use super::failure::Failure;
 use super::settings::{Api, Target, ToolCalls};
 use super::transcript::{Input, Transcript, Turn};
+use super::turns::{self, Encoded, Turns};
 
 pub(super) trait Dialect: Sync {
     /// What follows the base URL.
@@ -73,17 +74,20 @@ pub(super) struct Encoder {
     pub(super) dialect: &'static dyn Dialect,
     options: Vec<(&'static str, &'static str)>,
     withdrawn: Vec<&'static str>,
-    /// The body up to the end of the first `encoded_turns` turns.
+    /// The body up to the end of the turns that are covered.
     start: Vec<u8>,
+    /// Where the turns begin in it.
+    head_bytes: usize,
     /// While a request has that buffer: the request, and how much of it is the start.
     lent: Option<(Bytes, usize)>,
-    encoded_turns: usize,
+    /// How much of the transcript's settled turns.
+    covered: usize,
     /// Of the transcript that `start` was made from.
     revision: u64,
     is_prompted: bool,
 }
 
-/// A resumed session has thousands to encode at once.
+/// After a change of model there may be thousands to encode at once.
 const TURNS_PER_TASK: usize = 256;
 /// What a refusal of forced calls may speak of. Some servers refuse them only together with reasoning.
 const FORCING_WORDS: [&str; 6] =
@@ -98,7 +102,8 @@ impl Encoder {
             withdrawn: Vec::new(),
             start: Vec::new(),
             lent: None,
-            encoded_turns: 0,
+            head_bytes: 0,
+            covered: 0,
             revision: 0,
             is_prompted: target.settings.tool_calls == ToolCalls::Prompt,
         }
@@ -111,7 +116,7 @@ impl Encoder {
             withdrawn: self.withdrawn.clone(),
             start: Vec::new(),
             lent: None,
-            encoded_turns: 0,
+            covered: 0,
             ..*self
         }
     }
@@ -138,7 +143,7 @@ impl Encoder {
         target.query.as_ref().map_or(url.clone(), |query| format!("{url}{separator}{query}"))
     }
 
-    pub(super) fn body(&mut self, target: &Target, transcript: &Transcript) -> Result<Bytes> {
+    pub(super) fn body(&mut self, target: &Target, transcript: &mut Transcript) -> Result<Bytes> {
         // That copies nothing, once the last request has been sent.
         if let Some((body, length)) = self.lent.take() {
             self.start = body.into();
@@ -150,31 +155,48 @@ impl Encoder {
         if self.start.is_empty() {
             let spelled = self.is_prompted.then(|| prompted::preamble(&transcript.preamble));
             self.begin(target, spelled.as_ref().unwrap_or(&transcript.preamble))?;
+            self.head_bytes = self.start.len();
+            if let Some(kept) = transcript.turns.encoded.take().filter(|kept| kept.form == self.form(target))
+            {
+                extend(&mut self.start, &kept.messages);
+                self.covered = kept.covered;
+            }
         }
-        // The latest turn can still grow, and is the one that carries a cache marker.
-        let settled = transcript.turns.len().saturating_sub(1);
-        // Each piece starts with a comma, which the first of all must lose.
-        let piece = |turns: &[Turn]| {
+        let piece = |lines: &[&str]| {
             let mut piece = Vec::new();
-            turns
-                .iter()
-                .try_for_each(|turn| append(&mut piece, &self.encode(target, turn, false)))
-                .map(|()| piece)
+            for line in lines {
+                append(&mut piece, &self.encode(target, &turns::parse(line)?, false))?;
+            }
+            Ok(piece)
         };
-        let pieces = match &transcript.turns[self.encoded_turns..settled] {
+        let Turns { settled, latest, .. } = &transcript.turns;
+        let pieces = match &settled[self.covered..].lines().collect::<Vec<_>>()[..] {
             few if few.len() <= TURNS_PER_TASK => vec![piece(few)?],
             many => many.par_chunks(TURNS_PER_TASK).map(piece).collect::<Result<_>>()?,
         };
-        for piece in pieces.iter().filter(|piece| !piece.is_empty()) {
-            self.start.extend_from_slice(&piece[usize::from(self.start.ends_with(b"["))..]);
-        }
-        self.encoded_turns = settled;
-        let latest =
-            transcript.turns.last().map(|latest| self.encode(target, latest, true)).unwrap_or_default();
+        pieces.iter().for_each(|piece| extend(&mut self.start, piece));
+        self.covered = settled.len();
+        // The latest turn can still grow, and is the one that carries a cache marker.
+        let latest = latest.as_ref().map(|latest| self.encode(target, latest, true)).unwrap_or_default();
         let (length, mut body) = (self.start.len(), std::mem::take(&mut self.start));
         append(&mut body, &latest)?;
         body.extend_from_slice(b"]}");
         Ok(self.lent.insert((body.into(), length)).0.clone())
+    }
+
+    /// The settled turns in the latest body.
+    pub(super) fn encoded(&self, target: &Target) -> Option<Encoded<&[u8]>> {
+        let (body, length) = self.lent.as_ref()?;
+        Some(Encoded {
+            form: self.form(target),
+            covered: self.covered,
+            messages: &body[self.head_bytes..*length],
+        })
+    }
+
+    /// All that a turn's encoding depends on.
+    fn form(&self, target: &Target) -> String {
+        format!("{:?}", (&target.name, target.api, self.is_prompted))
     }
 
     pub(super) fn decode(&self, event: &Value, draft: &mut Draft) -> Result<(), Failure> {
@@ -183,7 +205,7 @@ impl Encoder {
     }
 
     fn forget_history(&mut self) {
-        (self.start, self.lent, self.encoded_turns) = (Vec::new(), None, 0);
+        (self.start, self.lent, self.covered) = (Vec::new(), None, 0);
     }
 
     /// Stops sending an optional field that `refusal` complains of. Returns whether there was one.
@@ -260,12 +282,24 @@ fn is_blank(block: &Block) -> bool {
 
 fn append(body: &mut Vec<u8>, messages: &[Value]) -> Result<()> {
     for message in messages {
-        if !body.ends_with(b"[") {
-            body.push(b',');
-        }
+        separate(body);
         serde_json::to_writer(&mut *body, message)?;
     }
     Ok(())
+}
+
+/// The same for messages that are encoded already.
+fn extend(body: &mut Vec<u8>, messages: &[u8]) {
+    if !messages.is_empty() {
+        separate(body);
+        body.extend_from_slice(messages.strip_prefix(b",").unwrap_or(messages));
+    }
+}
+
+fn separate(body: &mut Vec<u8>) {
+    if !body.ends_with(b"[") {
+        body.push(b',');
+    }
 }
 
 fn sealed<'a>(block: &'a Block, part: &str) -> Option<&'a Value> {

@@ -19,6 +19,7 @@ use super::draft::{Draft, Stop};
 use super::failure::{Failure, Kind};
 use super::keys::Keys;
 use super::settings::Target;
+use super::turns::Encoded;
 use super::{Progress, TooLong, Transcript};
 use crate::gate::{Estimate, Purpose, Ticket};
 use crate::policy::place::Access;
@@ -66,6 +67,10 @@ impl Remote {
         let (target, url, access, keys) =
             (self.target.clone(), self.url.clone(), self.access.clone(), self.keys.clone());
         Self { target, url, access, keys, encoder: self.encoder.sibling(), has_replied: self.has_replied }
+    }
+
+    pub(super) fn encoded(&self) -> Option<Encoded<&[u8]>> {
+        self.encoder.encoded(&self.target)
     }
 
     pub(super) fn context_window(&self) -> Option<u64> {

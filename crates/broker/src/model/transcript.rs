@@ -7,6 +7,8 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use wire::conversation::{Call, Content, Preamble, Reply, ToolResult, Usage};
 
+use super::turns::Turns;
+
 const INTERRUPTED: &str = "Interrupted: this call has no result, and may or may not have had an effect.";
 const BYTES_PER_TOKEN: usize = 4;
 /// What a provider's format adds to each message, and what an image counts as.
@@ -18,7 +20,7 @@ const IMAGE_BYTES: usize = 6000;
 pub struct Transcript {
     #[serde(skip)]
     pub(super) preamble: Preamble,
-    pub(super) turns: Vec<Turn>,
+    pub(super) turns: Turns,
     /// The latest reply's calls, each with its result once that has come.
     open: Vec<(Call, Option<ToolResult>)>,
     replies: usize,
@@ -114,7 +116,7 @@ impl Transcript {
 
     /// Whether the model has yet to answer something.
     pub fn is_unfinished(&self) -> bool {
-        !self.open.is_empty() || matches!(self.turns.last(), Some(Turn::Input(_)))
+        !self.open.is_empty() || matches!(self.turns.latest, Some(Turn::Input(_)))
     }
 
     /// The first of the latest reply's calls that has no result.
@@ -122,12 +124,12 @@ impl Transcript {
         self.open.iter().find(|(_, result)| result.is_none()).map(|(call, _)| call)
     }
 
-    /// Call it after any change to the past.
-    pub(super) fn revise(&mut self) {
-        let (before, bytes) = (self.bytes.max(1), self.turns.iter().map(Turn::bytes).sum());
+    /// Changes the past.
+    pub(super) fn revise(&mut self, turns: Vec<Turn>) {
+        let (before, bytes) = (self.bytes.max(1), turns.iter().map(Turn::bytes).sum());
         // This model's text may take more tokens than the estimate says, so the count is scaled, not dropped.
         self.counted = ((self.tokens() as f64 * bytes as f64 / before as f64) as u64, bytes);
-        (self.bytes, self.revision) = (bytes, fastrand::u64(..));
+        (self.turns, self.bytes, self.revision) = (turns.into(), bytes, fastrand::u64(..));
     }
 
     /// The latest reply's call with this id, while it still awaits its result.
@@ -145,13 +147,13 @@ impl Transcript {
         self.replies
     }
 
-    pub fn add_reply(&mut self, mut reply: Reply, usage: &Usage) {
-        // Most replies have one block and one result, and thousands are kept.
-        reply.blocks.shrink_to_fit();
+    pub fn add_reply(&mut self, reply: Reply, usage: &Usage) {
         self.close_open_calls();
         self.replies += 1;
         self.open = reply.calls().map(|call| (call.clone(), None)).collect();
-        self.bytes += self.turns.push_mut(Turn::Model(reply)).bytes();
+        let turn = Turn::Model(reply);
+        self.bytes += turn.bytes();
+        self.turns.push(turn);
         self.counted = (usage.total(), self.bytes);
     }
 
@@ -168,17 +170,14 @@ impl Transcript {
                 result.text = "(empty)".into();
             }
             self.bytes += bytes_of(&result);
-            self.extend_input(|input| {
-                input.results.reserve_exact(1);
-                input.results.push((call.name, result));
-            });
+            self.extend_input(|input| input.results.push((call.name, result)));
         }
     }
 
     /// For a model that turned out not to take them. Returns whether there were any.
     pub(super) fn drop_images(&mut self) -> bool {
-        let mut dropped = false;
-        for turn in &mut self.turns {
+        let (Ok(mut turns), mut dropped) = (self.turns.all(), false) else { return false };
+        for turn in &mut turns {
             let Turn::Input(input) = turn else { continue };
             for (_, result) in input.results.iter_mut().filter(|(_, result)| result.image.is_some()) {
                 (result.image, dropped) = (None, true);
@@ -186,16 +185,16 @@ impl Transcript {
             }
         }
         if dropped {
-            self.revise();
+            self.revise(turns);
         }
         dropped
     }
 
     fn extend_input(&mut self, extend: impl FnOnce(&mut Input)) {
-        if !matches!(self.turns.last(), Some(Turn::Input(_))) {
+        if !matches!(self.turns.latest, Some(Turn::Input(_))) {
             self.turns.push(Turn::Input(Input::default()));
         }
-        if let Some(Turn::Input(input)) = self.turns.last_mut() {
+        if let Some(Turn::Input(input)) = &mut self.turns.latest {
             extend(input);
         }
     }

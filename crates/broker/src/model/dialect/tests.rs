@@ -47,7 +47,7 @@ fn history(api: Api, model: &str, reply: &Reply) -> Vec<Value> {
     transcript.close_open_calls();
     let target = target(api, model);
     let body: Value =
-        serde_json::from_slice(&Encoder::new(&target).body(&target, &transcript).unwrap()).unwrap();
+        serde_json::from_slice(&Encoder::new(&target).body(&target, &mut transcript).unwrap()).unwrap();
     let mut messages = ["messages", "input", "contents"]
         .iter()
         .flat_map(|field| list(&body[field]).to_vec())
