@@ -30,6 +30,7 @@ mod loop_checks;
 mod loop_lives;
 mod loops;
 mod machines;
+mod manual;
 mod meter;
 mod models;
 mod named;
