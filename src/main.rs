@@ -14,6 +14,7 @@ mod engagement;
 mod home;
 mod hooks;
 mod import;
+mod journal;
 mod loops;
 #[cfg(test)]
 mod manual;

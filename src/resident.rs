@@ -5,7 +5,6 @@ mod channel;
 mod client;
 mod courier;
 mod init;
-mod journal;
 mod keeper;
 mod mail;
 mod reception;
@@ -128,6 +127,6 @@ impl Agent {
     }
 
     fn log(self, text: &str) {
-        journal::write(&format!("{}: {text}", self.name));
+        crate::journal::write(&format!("{}: {text}", self.name));
     }
 }

@@ -26,6 +26,7 @@ use crate::background;
 use crate::cli::Watch;
 use crate::ending::{Interrupted, bad_usage, status as exit, unmarked};
 use crate::home::Home;
+use crate::journal;
 use crate::screen::text::clock;
 use crate::screen::{DIM, PLAIN, Page};
 use crate::signals::{STOPPING, Signals};
@@ -45,6 +46,10 @@ pub fn folder(home: &Home) -> PathBuf {
     home.data.join("watch")
 }
 
+fn log(home: &Home) -> PathBuf {
+    folder(home).join("log")
+}
+
 pub async fn run(home: &Home, flags: Watch, json: bool) -> Result<u8> {
     let (store, folder) = (home.store()?, folder(home));
     if flags.status {
@@ -62,6 +67,7 @@ pub async fn run(home: &Home, flags: Watch, json: bool) -> Result<u8> {
         return detach(home, &flags);
     }
     let opening = async {
+        flags.supervise.then(|| journal::send_errors_to(&log(home))).transpose()?;
         let lock = fs_err::File::open(&folder)?.into_file();
         let busy = problem("a watcher is running already", "`steading watch --stop` stops it");
         ensure!(flags.dry_run || lock.try_lock().is_ok(), busy);
@@ -81,19 +87,17 @@ pub async fn run(home: &Home, flags: Watch, json: bool) -> Result<u8> {
         }
         return status::list(&found, json).map(|()| exit::DONE);
     }
-    watcher.watch(flags.once).await
+    watcher.watch(&flags).await
 }
 
 fn detach(home: &Home, flags: &Watch) -> Result<u8> {
-    let (mut command, log) =
-        (background::command(home, &["watch", "--supervise"])?, folder(home).join("log"));
+    let mut command = background::command(home, &["watch", "--supervise"])?;
     command.args(flags.skip_backlog.then_some("--skip-backlog")).arg("--").args(&flags.repositories);
-    command
-        .current_dir("/")
-        .stderr(fs_err::OpenOptions::new().append(true).create(true).open(&log)?.into_file());
-    background::start::<()>(&mut command, Some(b""))?;
-    let text =
-        format!("Watching. `steading watch --status` shows its work, and {} has its output.", log.display());
+    background::start::<()>(command.current_dir("/"), Some(b""))?;
+    let text = format!(
+        "Watching. `steading watch --status` shows its work, and {} has its output.",
+        log(home).display()
+    );
     Page::progress().line(PLAIN, &text).show().map(|()| exit::DONE)
 }
 
@@ -121,10 +125,10 @@ impl<'a> Watcher<'a> {
         Ok(watcher)
     }
 
-    async fn watch(&self, is_once: bool) -> Result<u8> {
+    async fn watch(&self, flags: &Watch) -> Result<u8> {
         let (mut signals, repositories) = (Signals::catch(STOPPING)?, self.settings.repositories.join(", "));
         tell(&format!("watching {repositories} for {}", self.settings.trigger));
-        if is_once {
+        if flags.once {
             let is_read = tokio::select! {
                 is_read = self.poll() => is_read?,
                 () = signals.stopping() => return Err(Interrupted.into()),
@@ -135,6 +139,8 @@ impl<'a> Watcher<'a> {
             loop {
                 self.poll().await?;
                 tokio::time::sleep(self.period()).await;
+                // On a full disk, it goes on with the file that it has.
+                let _ = flags.supervise.then(|| journal::send_errors_to(&log(self.home)));
             }
         };
         let working = async {

@@ -10,10 +10,11 @@ use tokio::task::{LocalSet, spawn_local};
 use wire::frame;
 
 use super::keeper::TICK;
-use super::{Agent, Health, Tenants, journal, worker};
+use super::{Agent, Health, Tenants, worker};
 use crate::cli::Serve;
 use crate::ending::{bad_usage, status, unmarked};
 use crate::home::Home;
+use crate::journal;
 use crate::screen::{PLAIN, Page, table};
 use crate::signals::{STOPPING, Signals};
 use crate::{background, web};

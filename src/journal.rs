@@ -1,4 +1,4 @@
-//! The service's log: its error output, and a file that is rotated.
+//! The log of a process that runs for weeks: its error output, and a file that is rotated.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -26,25 +26,34 @@ pub fn write(text: &str) {
     if *is_shown {
         let _ = std::io::stderr().write_all(line.as_bytes());
     }
-    let _ = append(file, &line, FILE_BYTES);
+    let _ = open(file, FILE_BYTES).and_then(|mut file| file.write_all(line.as_bytes()));
 }
 
-fn append(file: &Path, line: &str, most: u64) -> std::io::Result<()> {
+/// For a process whose error output is the file. Call it now and then.
+pub fn send_errors_to(file: &Path) -> std::io::Result<()> {
+    Ok(rustix::stdio::dup2_stderr(open(file, FILE_BYTES)?)?)
+}
+
+/// A new one, once it has grown to `most`.
+fn open(file: &Path, most: u64) -> std::io::Result<std::fs::File> {
     if file.metadata().is_ok_and(|found| found.len() >= most) {
         let nth =
             |age: u32| if age == 0 { file.to_owned() } else { file.with_added_extension(age.to_string()) };
         (0..OLD_FILES).rev().for_each(|age| _ = std::fs::rename(nth(age), nth(age + 1)));
     }
-    std::fs::File::options().append(true).create(true).open(file)?.write_all(line.as_bytes())
+    std::fs::File::options().append(true).create(true).open(file)
 }
 
 #[cfg(test)]
 mod tests {
+    use std::io::Write;
+
     #[test]
     fn only_the_latest_files_are_kept() {
         let folder = tempfile::tempdir().unwrap();
-        (0..11)
-            .for_each(|number| super::append(&folder.path().join("log"), &format!("{number:x}"), 2).unwrap());
+        for number in 0..11 {
+            write!(super::open(&folder.path().join("log"), 2).unwrap(), "{number:x}").unwrap();
+        }
         let read = |name| std::fs::read_to_string(folder.path().join(name)).unwrap_or_default();
         assert_eq!(["log", "log.1", "log.2", "log.3", "log.4"].map(read), ["a", "89", "67", "45", ""]);
     }
