@@ -275,7 +275,7 @@ impl Config {
 
 /// A file of settings, or of a resident agent's instructions.
 pub fn read(file: &Path) -> std::io::Result<String> {
-    broker::read_text(file, 4)
+    text_file::read(file, 4)
 }
 
 /// The page of the manual that describes this file. Only a recipe may have any name.

@@ -30,6 +30,7 @@ use workspace::Project;
 
 use self::attempt::Attempt;
 use self::charter::Charter;
+pub use self::check::is_lock_file;
 pub use self::standing::Standing;
 use self::tally::Tally;
 use crate::cli::{AgentFlags, Loop, SandboxFlags};

@@ -104,7 +104,7 @@ impl ProjectFile {
         );
         let text = std::fs::read_to_string(&path)
             .with_context(|| format!("could not read {} as UTF-8", path.display()))?;
-        Ok(Some(text.trim_start_matches('\u{feff}').replace("\r\n", "\n")))
+        Ok(Some(text_file::plain(&text)))
     }
 
     pub fn parse(text: &str, root: &Path) -> Result<Self> {

@@ -11,8 +11,8 @@ const NESTING: usize = 16;
 /// The one flaw for which a shell, too, would refuse the file.
 pub const UNCLOSED: &str = "a quote or a brace is not closed";
 
-/// By name, in capitals. A value that takes a shell to work out is an error, which says why.
-pub type Assignments = BTreeMap<String, Result<String, String>>;
+/// By name, in capitals, each with its line. A value that takes a shell to work out is an error, which says why.
+pub type Assignments = BTreeMap<String, (usize, Result<String, String>)>;
 
 struct Reader<'a> {
     rest: Peekable<Chars<'a>>,
@@ -39,7 +39,7 @@ pub fn parse(text: &str) -> (Assignments, Vec<usize>) {
             let value =
                 if is_empty { String::new() } else { reader.word(|c| c.is_whitespace() || c == ';', 0) };
             let value = reader.flaw.take().map_or(Ok(value), |flaw| Err(format!("line {line}: {flaw}")));
-            reader.found.insert(name, value);
+            reader.found.insert(name, (line, value));
         } else if !matches!(name.as_str(), "EXPORT" | "READONLY") {
             reader.take_while(|c| c != '\n');
             skipped.extend((first != '#').then_some(line));
@@ -103,7 +103,7 @@ impl Reader<'_> {
             self.flaw = Some("the file's variables expand to too much text");
             return String::new();
         }
-        let known = self.found.get(&name).cloned().transpose().unwrap_or_else(|_| {
+        let known = self.found.get(&name).map(|(_, value)| value.clone()).transpose().unwrap_or_else(|_| {
             self.flaw = Some("it uses a value that cannot be read");
             None
         });
@@ -131,7 +131,7 @@ mod tests {
         let text = "# a 'comment\n\nexport A=1 # one\nb = 'x $A #'\nC=\"${NOT_SET:-\"$A\"0},${A:-2} \\\"q\\\" \\n\"\n\
                     D=\"two\\\n lines\"; E= # none\nif true; then\nF=$(id -u)\nG=${F}\nH=a#b\\ c\nI=\"$HOME$\"\nJ='open";
         let (found, skipped) = parse(text);
-        let value = |name: &str| found[name].clone().unwrap_or_else(|flaw| flaw);
+        let value = |name: &str| found[name].1.clone().unwrap_or_else(|flaw| flaw);
         let expected = ["1", "x $A #", "10,1 \"q\" \\n", "two lines", "", "a#b c", "$"];
         assert_eq!(["A", "B", "C", "D", "E", "H", "I"].map(value), expected);
         assert!(value("F").starts_with("line 9: it would run") && value("G").starts_with("line 10: it uses"));
@@ -146,9 +146,15 @@ mod tests {
             ["A=", "$A", "$A$A", "${A:-", "}", "\"", "'", "\\", "\n", " ", "#", "é", "export ", "$(", "="];
         for _ in 0..2000 {
             let text: String = (0..200).map(|_| pieces[random.usize(..pieces.len())]).collect();
-            assert!(parse(&text).0.values().flatten().all(|value| value.len() < 8 * VALUE_BYTES));
+            assert!(
+                parse(&text)
+                    .0
+                    .values()
+                    .flat_map(|(_, value)| value)
+                    .all(|value| value.len() < 8 * VALUE_BYTES)
+            );
         }
-        assert!(parse(&"A=x$A$A\n".repeat(100)).0["A"].is_err());
-        assert!(parse(&format!("A={}\n{}", "x".repeat(60_000), "B=$A\n".repeat(100))).0["B"].is_err());
+        assert!(parse(&"A=x$A$A\n".repeat(100)).0["A"].1.is_err());
+        assert!(parse(&format!("A={}\n{}", "x".repeat(60_000), "B=$A\n".repeat(100))).0["B"].1.is_err());
     }
 }

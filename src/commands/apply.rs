@@ -23,9 +23,6 @@ use crate::signals::{STOPPING, Signals};
 /// Older applies give up their means of undoing, so that they do not pile up.
 const UNDOABLE_APPLIES: usize = 20;
 const FILES_LISTED: usize = 100;
-/// Lists of dependencies that need a step of installing. Cargo and Go see to themselves.
-const LOCK_FILES: &str = "package-lock.json npm-shrinkwrap.json pnpm-lock.yaml yarn.lock bun.lock \
-    uv.lock poetry.lock Pipfile.lock requirements.txt Gemfile.lock composer.lock";
 
 pub async fn run(home: &Home, flags: Apply, json: bool) -> Result<()> {
     let store = home.store()?;
@@ -94,8 +91,10 @@ fn remark_on(applied: &Applied, id: &str, mut page: Page) -> Result<()> {
     for note in &applied.notes {
         page.note(note);
     }
-    let is_lock_file = |path: &RelativePath| LOCK_FILES.split(' ').any(|name| name.as_bytes() == path.name());
-    let locks = applied.changes.iter().filter(|change| change.after.is_some() && is_lock_file(&change.path));
+    let locks = applied
+        .changes
+        .iter()
+        .filter(|change| change.after.is_some() && crate::loops::is_lock_file(&change.path));
     if let Some(path) = locks.map(|change| &change.path).min() {
         page.note(&format!("{path} has changed, so you may need to install the dependencies again"));
     }

@@ -60,7 +60,7 @@ pub fn task_text(argument: String) -> Result<String> {
         );
         text = String::from_utf8(bytes).context("the task on standard input is not UTF-8 text")?;
     }
-    let text = text.trim_start_matches('\u{feff}').trim().replace("\r\n", "\n");
+    let text = text_file::plain(&text).trim().to_owned();
     ensure!(!text.is_empty(), "the task is empty");
     Ok(text)
 }

@@ -61,7 +61,7 @@ pub fn read_text(file: &Path) -> Result<String> {
     anyhow::ensure!(is_plain, "{} is not a file of at most {} MiB", file.display(), MOST_BYTES >> 20);
     let text = std::fs::read_to_string(file)
         .with_context(|| format!("could not read {} as UTF-8", file.display()))?;
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+    Ok(text_file::plain(&text))
 }
 
 impl Node {

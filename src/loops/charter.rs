@@ -162,7 +162,7 @@ impl Charter {
         self.warnings.extend(skipped);
         let value = |name: &str| match std::env::var(name) {
             Ok(value) if !value.is_empty() => Ok(Some(value)),
-            _ => found.get(name).cloned().transpose().map_err(anyhow::Error::msg),
+            _ => found.get(name).map(|(_, value)| value.clone()).transpose().map_err(anyhow::Error::msg),
         };
         let settings = Settings { file: ".ralphrc", value: &value };
         (self.promise, self.iterations) = (None, 0);

@@ -44,6 +44,10 @@ const INSTALLERS: [(&str, Option<&str>, &str); 11] = [
     ("composer.lock", Some("vendor"), "composer install --no-interaction"),
 ];
 
+pub fn is_lock_file(path: &RelativePath) -> bool {
+    INSTALLERS.iter().any(|(name, ..)| name.as_bytes() == path.name())
+}
+
 pub struct Check {
     pub command: String,
     protection: Protection,

@@ -12,7 +12,7 @@ const DESCRIPTION_CHARACTERS: usize = 1024;
 
 /// `folder` is the name where the file gives none.
 pub(super) fn parse(text: &str, folder: &str, place: Place) -> Result<Skill> {
-    let text = text.trim_start_matches('\u{feff}').trim_start().replace("\r\n", "\n").replace('\r', "\n");
+    let text = text_file::plain(text).trim_start().to_owned();
     let mut lines = text.lines();
     ensure!(
         lines.next().is_some_and(|line| line.trim() == "---"),

@@ -41,7 +41,7 @@ impl Source {
     pub fn read(&self, base: &Path) -> Result<SecretString> {
         let text = match self {
             Self::Env(name) => std::env::var(name).ok().with_context(|| format!("{self} is not set"))?,
-            Self::File(path) => crate::read_text(&crate::configured_path(path, base), FILE_MEBIBYTES)?,
+            Self::File(path) => text_file::read(&crate::configured_path(path, base), FILE_MEBIBYTES)?,
             Self::Secret(name) => return STORE.get().context("there is no secret store")?(name),
             Self::Command(words) => {
                 let (program, arguments) = words.split_first().context("the command is empty")?;

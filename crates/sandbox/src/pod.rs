@@ -236,10 +236,11 @@ impl Record {
         fs_err::create_dir_all(folder)?;
         let draft = tempfile::NamedTempFile::new_in(folder)?;
         serde_json::to_writer(std::io::BufWriter::new(draft.as_file()), self)?;
-        if self.claim.is_some() {
-            draft.as_file().sync_data()?;
-        }
-        Ok(draft.into_temp_path().persist(file)?)
+        // Without it, a claim would stay in the cluster for ever.
+        let sync = |file: &std::fs::File| if self.claim.is_some() { file.sync_all() } else { Ok(()) };
+        sync(draft.as_file())?;
+        draft.into_temp_path().persist(file)?;
+        Ok(sync(fs_err::File::open(folder)?.file())?)
     }
 
     /// In another cluster, the pod would be taken for gone.

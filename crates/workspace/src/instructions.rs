@@ -42,7 +42,7 @@ impl Project {
         ensure!(real.metadata()?.len() <= TEXT_BYTES, "{name} is larger than 1 MiB");
         let text =
             std::fs::read_to_string(real).with_context(|| format!("could not read {name} as UTF-8 text"))?;
-        Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+        Ok(text_file::plain(&text))
     }
 
     /// A symlink must not lead the model to anything that the sandbox would not hold.
@@ -61,7 +61,7 @@ impl Project {
         let real = self.admitted(path)?;
         let mut bytes = Vec::new();
         std::fs::File::open(real).ok()?.take(MOST_BYTES as u64).read_to_end(&mut bytes).ok()?;
-        let mut text = String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        let mut text = text_file::plain(&String::from_utf8_lossy(&bytes));
         if bytes.len() == MOST_BYTES {
             text += "\n[Cut here. Read the file for the rest.]";
         }

@@ -98,14 +98,8 @@ fn toml(value: &DeValue<'_>, line: usize, lines: &Lines) -> Node {
 /// What only a shell could work out gets a key that no reader asks for, so that it is listed as unread.
 fn shell(text: &str) -> Result<Node, Flaw> {
     let (assignments, skipped) = shell_file::parse(text);
-    let (capitals, lines) = (text.to_ascii_uppercase(), Lines::of(text));
     let mut entries = Vec::new();
-    for (name, value) in assignments {
-        let is_assigned = |&(offset, _): &(usize, _)| {
-            let line_so_far = capitals[..offset].rsplit('\n').next().unwrap_or_default();
-            !line_so_far.contains('#') && capitals[offset + name.len()..].trim_start().starts_with('=')
-        };
-        let line = capitals.rmatch_indices(&name).find(is_assigned).map_or(1, |(offset, _)| lines.at(offset));
+    for (name, (line, value)) in assignments {
         entries.push(match value {
             Ok(value) => (name, Node::new(line, Value::Text(value))),
             Err(flaw) if flaw.ends_with(shell_file::UNCLOSED) => {

@@ -100,7 +100,7 @@ fn files_in(folder: &Path) -> Vec<String> {
 }
 
 fn read(file: &Path, most: usize) -> Result<String> {
-    let text = crate::config::read(file)?.trim_start_matches('\u{feff}').trim().replace("\r\n", "\n");
+    let text = text_file::plain(&crate::config::read(file)?).trim().to_owned();
     Ok(if text.chars().count() > most {
         format!("{text:.most$}\n[It is cut off here, because it is too long.]")
     } else {

@@ -39,7 +39,7 @@ pub(super) struct Replay(VecDeque<Recorded>);
 
 impl Replay {
     pub(super) fn load(file: &Path) -> Result<Self> {
-        let text = crate::read_text(file, MOST_MEBIBYTES)
+        let text = text_file::read(file, MOST_MEBIBYTES)
             .context("could not read the recording")
             .hint("the path follows `replay/`, so an absolute one reads replay//home/…")?;
         let replies = serde_json::Deserializer::from_str(text.trim_start_matches('\u{feff}')).into_iter();

@@ -25,11 +25,7 @@ pub(super) fn stream(connection: Connection) -> DuplexStream {
     };
     let download = async move {
         while let Some(Ok(message)) = from_pod.next().await {
-            match Some(message)
-                .filter(|message| message.is_binary())
-                .map(|message| message.into_data())
-                .as_deref()
-            {
+            match message.is_binary().then(|| message.into_data()).as_deref() {
                 Some([OUTPUT, bytes @ ..]) if output.write_all(bytes).await.is_err() => break,
                 Some([STATUS, _, ..]) => break,
                 _ => {}
