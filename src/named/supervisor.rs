@@ -131,7 +131,7 @@ async fn start(named: &Named<'static>, is_brief: bool) -> Result<(Rc<Supervisor>
     let (home, record) = (named.home, named.record()?);
     let mut session = Session::claim(home, Box::leak(Box::new(home.store()?)), &named.id)?;
     let config = if is_brief { Config::default() } else { home.config()? };
-    let mut wiring = wiring(home, &config, &record, is_brief)?;
+    let mut wiring = wiring(&session, &config, &record, is_brief)?;
     let hire = |name: &String| Vendor::open(home, name)?.hire(home, &config, None);
     let hired: Vec<_> =
         record.launch.vendors.iter().filter(|_| !is_brief).map(hire).collect::<Result<_>>()?;
@@ -186,13 +186,18 @@ async fn start(named: &Named<'static>, is_brief: bool) -> Result<(Rc<Supervisor>
     Ok((supervisor, sandbox, wanted))
 }
 
-fn wiring(home: &Home, config: &Config, record: &Record, is_brief: bool) -> Result<Wiring> {
+fn wiring(
+    &Session { home, store, .. }: &Session<'_>,
+    config: &Config,
+    record: &Record,
+    is_brief: bool,
+) -> Result<Wiring> {
     if is_brief {
         let mut closed = ProjectFile::default();
         closed.network.mode = Some(Mode::None);
         return Wiring::new(home, config, &home.data, &closed, &Grants::default(), false);
     }
-    let is_trusted = home.store()?.trusted(&record.root.to_string_lossy())?.is_some();
+    let is_trusted = store.trusted(&record.root.to_string_lossy())?.is_some();
     let own = if is_trusted { record.project_file()? } else { ProjectFile::default() };
     let mut wiring = Wiring::new(home, config, &record.root, &own, &record.launch.grants, true)?;
     // It lasts for months, so only the limits for a day apply.

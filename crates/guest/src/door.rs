@@ -17,7 +17,7 @@ use wire::machine::{NO_LIFELINE, OVER_VSOCK, VSOCK_PORT};
 use crate::duplex::Duplex;
 use crate::furnishing::Furnishing;
 
-const PORT_PAUSE: Duration = Duration::from_millis(2);
+const RETRY_PAUSE: Duration = Duration::from_millis(2);
 
 pub(crate) enum Door {
     /// A listener outlives a snapshot, which no connection does.
@@ -54,28 +54,14 @@ impl Door {
     /// Blocks until the host is there. Also returns the number of its lifeline.
     pub(crate) fn open(&self) -> Result<(u64, OwnedFd)> {
         loop {
-            if let Self::Socket(listener) = self {
-                match crate::pod::accept(listener)? {
-                    Some(call) => return Ok(call),
-                    None => continue,
-                }
-            }
-            let Self::Vsock(listener) = self else {
-                match serial_port() {
-                    Some(port) => return Ok((NO_LIFELINE, port)),
-                    None => std::thread::sleep(PORT_PAUSE),
-                }
-                continue;
+            let call = match self {
+                Self::Socket(listener) => crate::pod::accept(listener)?,
+                Self::Vsock(listener) => accept_host(listener)?,
+                Self::Serial => serial_port().map(|port| (NO_LIFELINE, port)),
             };
-            let (link, caller) = rustix::net::acceptfrom_with(listener, SocketFlags::CLOEXEC)?;
-            // SAFETY: the kernel has written an address of the listener's kind there.
-            let caller = caller.map(|address| unsafe { address.as_ptr().cast::<libc::sockaddr_vm>().read() });
-            let (mut link, mut number) = (File::from(link), [0; 8]);
-            if caller.is_some_and(|caller| caller.svm_cid == libc::VMADDR_CID_HOST)
-                && link.read_exact(&mut number).is_ok()
-            {
-                rustix::io::ioctl_fionbio(&link, true)?;
-                return Ok((u64::from_be_bytes(number), link.into()));
+            match call {
+                Some(call) => return Ok(call),
+                None => std::thread::sleep(RETRY_PAUSE),
             }
         }
     }
@@ -121,6 +107,21 @@ impl Door {
         }
         Ok(())
     }
+}
+
+/// `None` for any other caller.
+fn accept_host(listener: &OwnedFd) -> Result<Option<(u64, OwnedFd)>> {
+    let (link, caller) = rustix::net::acceptfrom_with(listener, SocketFlags::CLOEXEC)?;
+    // SAFETY: the kernel has written an address of the listener's kind there.
+    let caller = caller.map(|address| unsafe { address.as_ptr().cast::<libc::sockaddr_vm>().read() });
+    let (mut link, mut number) = (File::from(link), [0; 8]);
+    if caller.is_none_or(|caller| caller.svm_cid != libc::VMADDR_CID_HOST)
+        || link.read_exact(&mut number).is_err()
+    {
+        return Ok(None);
+    }
+    rustix::io::ioctl_fionbio(&link, true)?;
+    Ok(Some((u64::from_be_bytes(number), link.into())))
 }
 
 /// The port appears a moment after its driver, and until the host has said that it is there, it reads as closed.
