@@ -24,6 +24,9 @@ const REDIRECTS: usize = 10;
 const PAGE_BYTES: usize = RESULT_BYTES - 2000;
 const SEARCH_RESULTS: usize = 10;
 const HTML_ELEMENTS: usize = 100_000;
+/// Finding a page's main text takes time by the square of its depth, so a deeper one is given whole.
+const HTML_DEPTH: usize = 256;
+const PARSER_TIMEOUT: Duration = Duration::from_secs(15);
 /// Parsing recurses as deep as a page nests. Only what is used of this becomes real memory.
 const PARSER_STACK_BYTES: usize = 256 << 20;
 const SHOWN_HEADERS: [&str; 4] = ["content-type", "link", "location", "retry-after"];
@@ -209,7 +212,7 @@ impl Web {
             );
             let mut text = encoding(&kind).unwrap_or(encoding_rs::UTF_8).decode(&body).0.into_owned();
             if kind.contains("html") {
-                text = tokio::task::spawn_blocking(move || markdown(text, url)).await??;
+                text = markdown(text, url).await?;
             }
             return Ok(if body.len() > BODY_BYTES {
                 format!("{text}\n[Only the first {} MiB were read.]", BODY_BYTES >> 20)
@@ -275,7 +278,7 @@ fn encoding(content_type: &str) -> Option<&'static encoding_rs::Encoding> {
     encoding_rs::Encoding::for_label(kind.get_param(mime::CHARSET)?.as_str().as_bytes())
 }
 
-fn markdown(html: String, url: Url) -> Result<String> {
+async fn markdown(html: String, url: Url) -> Result<String> {
     let convert = move || {
         let config = Config {
             text_mode: TextMode::Markdown,
@@ -283,14 +286,19 @@ fn markdown(html: String, url: Url) -> Result<String> {
             ..Config::default()
         };
         let mut page = Readability::new(html.as_str(), Some(url.as_str()), Some(config))?;
+        if page.doc.root().descendants_it().any(|node| node.ancestors_it(None).nth(HTML_DEPTH).is_some()) {
+            return Ok(page.doc.md(None).to_string());
+        }
         Ok(match page.parse() {
             Ok(article) => format!("# {}\n\n{}", article.title, article.text_content),
             // It has no main text, as an index has none.
             Err(_) => Readability::new(html.as_str(), None, None)?.doc.md(None).to_string(),
         })
     };
-    let parser = std::thread::Builder::new().stack_size(PARSER_STACK_BYTES).spawn(convert)?;
-    parser.join().ok().context("the page could not be parsed")?
+    let (done, converted) = tokio::sync::oneshot::channel();
+    std::thread::Builder::new().stack_size(PARSER_STACK_BYTES).spawn(move || done.send(convert()))?;
+    let converted = tokio::time::timeout(PARSER_TIMEOUT, converted).await.ok().and_then(Result::ok);
+    converted.context("the page is too tangled to be parsed; fetch it with curl")?
 }
 
 /// At least one, broken at line ends where there are any.
