@@ -4,7 +4,8 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 use testkit::{Answer, End, calls, say, shell};
 
-use crate::rig::{APIS, Ran, Rig, assert_holds, marked_seconds, signal, sleeper, wait_until};
+use crate::processes::{marked_seconds, signal, sleeper};
+use crate::rig::{APIS, Ran, Rig, assert_holds, wait_until};
 
 /// Runs the replies to the end, and returns the tools' results.
 fn results(rig: &mut Rig, mut replies: Vec<Answer>) -> Vec<String> {

@@ -76,7 +76,7 @@ fn a_question_outlives_its_client_and_another_terminal_can_answer_it() {
 #[test]
 fn a_rule_from_another_terminal_releases_the_agent_s_waiting_request() {
     let mut web = web();
-    let config = std::fs::read_to_string(web.data.join("config.toml")).unwrap();
+    let config = web.config_text();
     let fetch = shell(&web.spell("curl -s OTHER/a"));
     let _server = web.model("openai", &config, vec![fetch, say("Done.")]);
     let terminal = Terminal::run(web.command(&["run", "task"]));

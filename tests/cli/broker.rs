@@ -282,3 +282,32 @@ fn grants_that_could_never_work_are_refused_at_once() {
     }
     rig.steading(&["secret", "ls"]).printed("");
 }
+
+#[test]
+fn a_session_s_own_denial_holds_when_it_is_resumed() {
+    let mut web = Web::new(Rig::new(), "mode = 'read'", "allow = ['GET API/**']");
+    let (config, fetch) = (web.config_text(), web.spell("curl -so /dev/null -w '%{http_code}' OTHER/a"));
+    let turn = vec![testkit::shell(&fetch), testkit::say("Done.")];
+    let _server = web.model("openai", &config, vec![turn; 3].concat());
+    web.steading(&["run", "task"]).succeeded();
+    let id = web.events()[0]["session"].as_str().unwrap().to_owned();
+    web.sh(&format!(
+        "$STEADING allow --deny --session={id} '* OTHER/**'; $STEADING resume two; $STEADING resume three"
+    ));
+    assert_eq!(web.results().iter().map(|result| &result[..3]).collect::<Vec<_>>(), ["200", "403", "403"]);
+}
+
+#[test]
+fn revoked_trust_holds_for_a_named_sandbox_that_was_stopped() {
+    let web = Web::with_rule("GET API/**");
+    web.trust(&web.spell("network.allow = ['GET OTHER/**']"));
+    let status = || {
+        web.up("box");
+        let status = web.within("box", &web.spell("curl -so /dev/null -w '%{http_code}' OTHER/a"));
+        web.steading(&["down", "box"]).succeeded();
+        status
+    };
+    assert_eq!(status(), "200");
+    web.steading(&["trust", "--revoke"]).succeeded();
+    assert_eq!(status(), "403");
+}

@@ -4,7 +4,8 @@ use rustix::process::Signal;
 use serde_json::json;
 use testkit::{Answer, End, calls, refuse, say, shell};
 
-use crate::rig::{Ran, Rig, assert_holds, marked_seconds, sleeper, wait_until};
+use crate::processes::{marked_seconds, release, sleeper};
+use crate::rig::{Ran, Rig, assert_holds, wait_until};
 use crate::terminal::Terminal;
 
 const ESCAPE: &str = "\x1b";
@@ -30,11 +31,6 @@ fn held() -> (Answer, String) {
 
 fn until_running(seconds: &str) {
     wait_until("the command runs", || sleeper(seconds).is_some());
-}
-
-fn release(seconds: &str) {
-    let pid = sleeper(seconds).unwrap().file_name().unwrap().to_str().unwrap().parse().unwrap();
-    rustix::process::kill_process(rustix::process::Pid::from_raw(pid).unwrap(), Signal::TERM).unwrap();
 }
 
 fn last_message(request: &testkit::Request) -> serde_json::Value {

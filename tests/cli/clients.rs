@@ -2,7 +2,7 @@
 
 use std::process::Stdio;
 
-use crate::rig::{Ran, Rig, assert_holds, skip, wait_until, write};
+use crate::rig::{Ran, Rig, assert_holds, free_port, skip, wait_until, write};
 use crate::toolchains::with_real;
 use crate::web::{SECRET, Web};
 
@@ -54,7 +54,7 @@ fn git_over_ssh_works_under_the_same_rule_with_the_key_on_the_host(rig: Rig) {
     if user.code != 0 || rustix::process::getuid().is_root() && !std::path::Path::new("/run/sshd").exists() {
         return skip("sshd cannot log this user in");
     }
-    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let port = free_port();
     let (folder, login) = (
         web.outside("site").display().to_string(),
         format!("ssh://{}@api.example.test:{port}", user.stdout.trim()),
@@ -82,7 +82,7 @@ fn git_over_ssh_works_under_the_same_rule_with_the_key_on_the_host(rig: Rig) {
     web.inside(&refused).printed("").said(&["needs a granted secret", "only git's fetch and push"]);
     web.sh(": > ~/.ssh/known_hosts");
     Ran::of(&mut web.script("git fetch origin")).exited(128).said(&["Host key verification failed"]);
-    crate::rig::signal(&server, rustix::process::Signal::TERM);
+    crate::processes::signal(&server, rustix::process::Signal::TERM);
     Ran::after(server);
 }
 

@@ -4,7 +4,8 @@ use rustix::process::Signal;
 use serde_json::json;
 use testkit::{calls, say, shell};
 
-use crate::rig::{Ran, Rig, assert_holds, marked_seconds, signal, sleeper, start_until_output, wait_until};
+use crate::processes::{kill, marked_seconds, signal, sleeper};
+use crate::rig::{Ran, Rig, assert_holds, start_until_output, wait_until};
 use crate::terminal::Terminal;
 use crate::web::{SECRET, Web};
 
@@ -106,9 +107,9 @@ fn nothing_outlives_the_command(rig: Rig) {
 fn a_killed_host_takes_the_sandbox_along_and_loses_no_work(rig: Rig) {
     let seconds = marked_seconds();
     let script = format!("echo saved > file; git add file; git commit -qm work; echo ready; sleep {seconds}");
-    let mut child = start_until_output(&mut rig.script(&script));
+    let child = start_until_output(&mut rig.script(&script));
     assert_holds(&rig.steading(&["ls"]).stdout, &["running"]);
-    child.kill().and_then(|()| child.wait()).unwrap();
+    kill(child);
     let is_gone = || sleeper(&seconds).is_none() && rig.confined_processes().is_empty();
     // A pod cannot tell this from a dropped stream, so it waits for a while.
     wait_until("the sandbox is gone", || is_gone() || rig.is_in_cluster());

@@ -9,7 +9,8 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 use testkit::{Server, calls, say, shell};
 
-use crate::rig::{APIS, Ran, Rig, assert_holds, marked_seconds, signal, sleeper, wait_until, write};
+use crate::processes::{kill, marked_seconds, signal, sleeper};
+use crate::rig::{APIS, Ran, Rig, assert_holds, wait_until, write};
 
 fn changed(rig: &Rig) -> String {
     rig.steading(&["diff"]).succeeded().stdout
@@ -160,11 +161,11 @@ fn a_checkpoint_during_a_turn_outlasts_the_workspace() {
     let mut rig = Rig::new();
     let _server =
         rig.model("openai", "[agent]\ncheckpoint_seconds = 1", vec![shell("echo early > a; sleep 600")]);
-    let mut child = rig.command(&["run", "task"]).spawn().unwrap();
+    let child = rig.command(&["run", "task"]).spawn().unwrap();
     wait_until("a checkpoint is taken", || {
         !rig.sh("find ../data -name checkpoint.json 2> /dev/null || :").is_empty()
     });
-    child.kill().and_then(|()| child.wait()).unwrap();
+    kill(child);
     rig.sh("rm -r ../data/sessions/*/workspace");
     assert_holds(&changed(&rig), &["+early"]);
 }

@@ -3,10 +3,8 @@
 use rustix::process::{Pid, Signal};
 use testkit::{refuse, shell};
 
-use crate::rig::{
-    APIS, KEY, Ran, Rig, assert_holds, executable, marked_seconds, skip, sleeper, start_until_output,
-    wait_until,
-};
+use crate::processes::{kill, marked_seconds, read, sleeper};
+use crate::rig::{APIS, KEY, Ran, Rig, assert_holds, executable, skip, start_until_output, wait_until};
 
 #[test]
 fn wrong_set_up_exits_2_with_a_hint() {
@@ -99,19 +97,20 @@ fn where_apparmor_restricts_namespaces_that_is_the_remedy() {
 #[test]
 fn a_kill_while_bubblewrap_starts_for_a_recovery_leaves_no_process() {
     let mut rig = Rig::new();
-    let mut child = start_until_output(&mut rig.script("echo work > file; echo ready; sleep 600"));
-    child.kill().and_then(|()| child.wait()).unwrap();
+    let child = start_until_output(&mut rig.script("echo work > file; echo ready; sleep 600"));
+    kill(child);
     let (real, marker) = (rig.sh("command -v bwrap"), rig.outside("starting"));
     let late = "while kill -0 $PPID; do sleep 0.01; done 2> /dev/null";
     rig.fake_program(
         "bwrap",
-        &format!("echo $$ > {}; {late}; exec {} \"$@\"", marker.display(), real.trim()),
+        &format!("echo /proc/$$ > {}; {late}; exec {} \"$@\"", marker.display(), real.trim()),
     );
-    let mut child = rig.command(&["diff"]).spawn().unwrap();
-    let group = || std::fs::read_to_string(&marker).ok()?.trim().parse().ok().and_then(Pid::from_raw);
-    wait_until("bubblewrap is about to start", || group().is_some());
-    child.kill().and_then(|()| child.wait()).unwrap();
-    wait_until("its group is empty", || rustix::process::test_kill_process_group(group().unwrap()).is_err());
+    let child = rig.command(&["diff"]).spawn().unwrap();
+    let process = || std::fs::read_to_string(&marker).ok().filter(|line| line.ends_with('\n'));
+    wait_until("bubblewrap is about to start", || process().is_some());
+    kill(child);
+    wait_until("it has ended", || read(process().unwrap().trim().as_ref(), "cmdline").is_empty());
+    wait_until("it has left no child", || rig.confined_processes().is_empty());
 }
 
 #[test]

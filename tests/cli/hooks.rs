@@ -4,7 +4,8 @@ use serde_json::{Value, json};
 use testkit::{calls, say, shell};
 
 use crate::plugins::{plugin, sh};
-use crate::rig::{Rig, assert_holds, marked_seconds, sleeper};
+use crate::processes::{marked_seconds, sleeper};
+use crate::rig::{Rig, assert_holds};
 
 fn hook(on: &str, command: &str, more: &str) -> String {
     format!("[[hooks]]\non = '{on}'\ncommand = {}\n{more}\n", json!(command))

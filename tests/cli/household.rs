@@ -9,7 +9,8 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 use testkit::{Answer, Server, calls, say, shell};
 
-use crate::rig::{Ran, Rig, signal, wait_until, write};
+use crate::processes::signal;
+use crate::rig::{Ran, Rig, wait_until, write};
 
 pub struct Household {
     rig: Rig,

@@ -2,7 +2,8 @@
 
 use std::process::{Child, Stdio};
 
-use crate::rig::{Ran, Rig, assert_holds, signal, skip, start_until_output, wait_until, write};
+use crate::processes::{kill, signal};
+use crate::rig::{Ran, Rig, assert_holds, free_port, skip, start_until_output, wait_until, write};
 use crate::toolchains::with_real;
 use crate::web::Web;
 
@@ -183,7 +184,7 @@ fn a_build_runs_in_a_sandbox_and_is_cached_by_its_content() {
 fn a_removed_image_stays_for_as_long_as_a_session_needs_it() {
     let Some(rig) = with_tiny_image(Rig::new()) else { return };
     rig.steading(&["image", "import", "tiny", "../tiny.tar"]).succeeded();
-    let mut session = start_until_output(&mut rig.command(&[
+    let session = start_until_output(&mut rig.command(&[
         "exec",
         "--image",
         "tiny",
@@ -191,7 +192,7 @@ fn a_removed_image_stays_for_as_long_as_a_session_needs_it() {
         "-c",
         "echo work > file; echo ready; sleep 600",
     ]));
-    session.kill().and_then(|()| session.wait()).unwrap();
+    kill(session);
     rig.steading(&["image", "rm", "tiny"]).succeeded().said(&["stay for as long as a session needs them"]);
     assert_holds(&rig.steading(&["diff"]).succeeded().stdout, &["+work"]);
     rig.sh("$STEADING image import again ../tiny.tar; $STEADING image rm again");
@@ -210,7 +211,7 @@ impl Drop for Registry {
 
 /// Docker's own registry on loopback, holding `team/saved:1`. Returns its port too. `settings` go on in its `http`.
 pub fn real_registry(rig: &Rig, settings: &str) -> (impl Drop + use<>, u16) {
-    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let port = free_port();
     let folder = rig.outside("registry").display().to_string();
     write(
         &rig.outside("registry.yml"),

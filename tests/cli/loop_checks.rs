@@ -3,7 +3,8 @@
 use testkit::{Server, say, shell};
 
 use crate::loops::{TICK, iterations};
-use crate::rig::{Rig, assert_holds, write};
+use crate::processes::{marked_seconds, release, sleeper};
+use crate::rig::{Ran, Rig, assert_holds, wait_until, write};
 
 fn project() -> Rig {
     let rig = Rig::new();
@@ -104,10 +105,19 @@ fn a_check_that_passed_from_the_start_does_not_end_an_open_plan_or_a_failed_iter
 
 #[test]
 fn what_the_agent_leaves_running_cannot_change_what_was_checked() {
-    let mut rig = project();
-    let spoil = "echo 42 > src/answer; (sleep 0.3; echo 0 > src/answer) > /dev/null 2>&1 &";
-    let _server = rig.model("openai", "", iterations(&[(spoil, "Done.")]));
-    rig.steading(&["loop", "Go.", "--check", "sleep 0.6; sh verify.sh"]).succeeded();
+    let (mut rig, [spoiler, checker]) = (project(), [(); 2].map(|()| marked_seconds()));
+    let spoil = format!("echo 42 > src/answer; (sleep {spoiler}; echo 0 > src/answer) > /dev/null 2>&1 &");
+    let _server = rig.model("openai", "", iterations(&[(&spoil, "Done.")]));
+    let check = format!("sh verify.sh && {{ sleep {checker}; sh verify.sh; }}");
+    let child = rig.command(&["loop", "Go.", "--check", &check]).spawn().unwrap();
+    wait_until("the check runs", || sleeper(&checker).is_some());
+    if sleeper(&spoiler).is_some() {
+        release(&spoiler);
+        let spoilt = || rig.sh("cat ../data/sessions/*/workspace/files/src/answer").contains('0');
+        wait_until("it has written", spoilt);
+    }
+    release(&checker);
+    Ran::after(child).succeeded();
     rig.apply();
     assert_eq!(rig.sh("cat src/answer"), "42\n");
 }

@@ -7,6 +7,7 @@ use rustix::process::{Pid, Signal};
 use testkit::{Request, Server, say, shell};
 
 use crate::loops::{SIGNAL, TICK, iterations};
+use crate::processes::{all, pid, read};
 use crate::rig::{Ran, Rig, assert_holds, wait_until, write};
 use crate::terminal::Terminal;
 
@@ -31,14 +32,10 @@ fn stuck(rig: &mut Rig) -> (Server, Arc<AtomicBool>) {
 /// The detached process of this rig's.
 pub fn supervisor(rig: &Rig, words: &str) -> Pid {
     let home = format!("STEADING_HOME={}\0", rig.data.display());
-    let holds = |path: std::path::PathBuf, text: &str| {
-        String::from_utf8_lossy(&std::fs::read(path).unwrap_or_default()).contains(text)
+    let is_it = |process: &std::path::PathBuf| {
+        read(process, "cmdline").contains(words) && read(process, "environ").contains(&home)
     };
-    let mut processes = std::fs::read_dir("/proc").unwrap().flatten();
-    let found = processes.find(|entry| {
-        holds(entry.path().join("cmdline"), words) && holds(entry.path().join("environ"), &home)
-    });
-    Pid::from_raw(found.unwrap().file_name().to_str().unwrap().parse().unwrap()).unwrap()
+    pid(&all().find(is_it).unwrap())
 }
 
 fn state(rig: &Rig) -> String {

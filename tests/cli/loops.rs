@@ -3,7 +3,8 @@
 use serde_json::Value;
 use testkit::{Answer, Server, refuse, say, shell};
 
-use crate::rig::{Ran, Rig, assert_holds, signal, wait_until, write};
+use crate::processes::signal;
+use crate::rig::{Ran, Rig, assert_holds, wait_until, write};
 
 pub const SIGNAL: &str = "---RALPH_STATUS---\nSTATUS: COMPLETE\nEXIT_SIGNAL: true\n---END_RALPH_STATUS---";
 pub const TICK: &str = r"sed -i '0,/\[ \]/s//[x]/' .ralph/fix_plan.md";

@@ -1,14 +1,15 @@
 //! What is particular to virtual machines.
 
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Stdio;
 use std::time::{Duration, SystemTime};
 
-use rustix::process::{Pid, Signal};
+use rustix::process::Signal;
 
 use crate::images::{real_registry, with_tiny_image};
-use crate::rig::{Ran, Rig, assert_holds, signal, start_until_output, wait_until, write};
+use crate::processes::{kill, pid, signal};
+use crate::rig::{Ran, Rig, assert_holds, start_until_output, wait_until, write};
 use crate::terminal::Terminal;
 use crate::web::Web;
 
@@ -18,10 +19,6 @@ fn find_vmm(rig: &Rig) -> Option<PathBuf> {
             .is_ok_and(|name| name.starts_with("qemu") || name.starts_with("firecracker"))
     };
     rig.confined_processes().into_iter().find(is_vmm)
-}
-
-fn pid(process: &Path) -> Pid {
-    Pid::from_raw(process.file_name().unwrap().to_str().unwrap().parse().unwrap()).unwrap()
 }
 
 /// The rig with images of its own, of which `tiny` is the one that it uses.
@@ -114,10 +111,10 @@ fn its_size_is_a_setting_and_filling_it_is_a_clear_error(mut rig: Rig) {
         .exited(1)
         .said(&["the sandbox's disk is full", "1 file changed"]);
 
-    let mut crashing = start_until_output(
+    let crashing = start_until_output(
         &mut rig.script("echo rescued > file; cat /dev/zero > /tmp/endless || :; echo full; sleep 600"),
     );
-    crashing.kill().and_then(|()| crashing.wait()).unwrap();
+    kill(crashing);
     assert_holds(&rig.steading(&["diff"]).succeeded().stdout, &["+rescued"]);
     rig.sh("head -c 150M /dev/zero > large.log");
     rig.steading(&["exec", "true"])
@@ -213,7 +210,7 @@ fn a_start_that_is_killed_or_interrupted_leaves_nothing_and_spares_the_terminal(
         while !(has_spawned(&child) && (is_early || find_vmm(&rig).is_some())) {
             assert!(child.try_wait().unwrap().is_none());
         }
-        child.kill().and_then(|()| child.wait()).unwrap();
+        kill(child);
     }
     let child = rig.script("sleep 600").spawn().unwrap();
     wait_until("it starts", || has_spawned(&child));
@@ -235,13 +232,13 @@ fn a_host_that_is_killed_before_bubblewrap_is_ready_leaves_no_process(mut rig: R
         "bwrap",
         &format!("exec {} --block-fd 99 \"$@\" 99<> {}", bubblewrap.trim(), hold.display()),
     );
-    let mut child = rig.script("sleep 600").spawn().unwrap();
+    let child = rig.script("sleep 600").spawn().unwrap();
     let is_held = |process: &PathBuf| {
         let call = std::fs::read_to_string(process.join("syscall")).unwrap_or_default();
         call.starts_with(&format!("{} 0x63 ", libc::SYS_read))
     };
     wait_until("bubblewrap waits", || rig.confined_processes().iter().any(is_held));
-    child.kill().and_then(|()| child.wait()).unwrap();
+    kill(child);
     wait_until("nothing is left", || rig.confined_processes().is_empty());
 }
 

@@ -43,6 +43,7 @@ mod plans;
 mod plugin_packages;
 mod plugins;
 mod pods;
+mod processes;
 mod provisions;
 mod real_plugins;
 mod real_vendors;

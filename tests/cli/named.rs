@@ -8,7 +8,8 @@ use serde_json::Value;
 use testkit::{say, shell};
 
 use crate::images::with_tiny_image;
-use crate::rig::{Ran, Rig, assert_holds, marked_seconds, sleeper, start_until_output, wait_until, write};
+use crate::processes::{all, kill, marked_seconds, pid, read, sleeper};
+use crate::rig::{Ran, Rig, assert_holds, free_port, start_until_output, wait_until, write};
 use crate::terminal::Terminal;
 use crate::web::{SECRET, Web};
 
@@ -46,11 +47,7 @@ impl Rig {
 
     pub fn supervisor(&self, name: &str) -> Pid {
         let wanted = format!("supervise\0{}\0", self.listed(name)["id"].as_str().unwrap());
-        let mut processes = std::fs::read_dir("/proc").unwrap().flatten();
-        let found = processes.find(|entry| {
-            std::fs::read(entry.path().join("cmdline")).is_ok_and(|line| line.ends_with(wanted.as_bytes()))
-        });
-        Pid::from_raw(found.unwrap().file_name().to_str().unwrap().parse().unwrap()).unwrap()
+        pid(&all().find(|process| read(process, "cmdline").ends_with(&wanted)).unwrap())
     }
 
     pub fn crash(&self, name: &str) {
@@ -59,10 +56,6 @@ impl Rig {
             self.listed(name)["state"] == "crashed" && self.confined_processes().is_empty()
         });
     }
-}
-
-pub fn free_port() -> u16 {
-    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
 }
 
 /// Writes to its one client until that fails.
@@ -232,9 +225,9 @@ fn a_command_is_hung_up_on_with_its_client_and_the_sandbox_outlives_its_terminal
     let (rig, [own, left]) = (Rig::new(), [(); 2].map(|()| marked_seconds()));
     Terminal::run(rig.command(&["up", "box"])).exited(0);
     rig.within("box", &format!("sleep {left} > /dev/null &"));
-    let mut child = start_until_output(&mut rig.command_in("box", &format!("echo ready; sleep {own}")));
+    let child = start_until_output(&mut rig.command_in("box", &format!("echo ready; sleep {own}")));
     wait_until("both run", || sleeper(&own).and(sleeper(&left)).is_some());
-    child.kill().and_then(|()| child.wait()).unwrap();
+    kill(child);
     wait_until("its command has ended", || sleeper(&own).is_none());
     assert!(sleeper(&left).is_some());
     rig.within("box", "(trap 'echo said goodbye > last; exit' TERM HUP; touch trapped; sleep 600 & wait) > /dev/null & until [ -e trapped ]; do :; done");
@@ -308,9 +301,9 @@ fn an_up_that_is_killed_is_finished_by_the_next_or_cleared_by_the_doctor() {
     let (rig, seconds) = (Rig::new(), marked_seconds());
     for recovery in [&["up", "box"][..], &["doctor", "--fix", "--sandbox", "bwrap"]] {
         rig.trust(&format!("sandbox.setup = ['sleep {seconds}']"));
-        let mut child = rig.command(&["up", "box"]).spawn().unwrap();
+        let child = rig.command(&["up", "box"]).spawn().unwrap();
         wait_until("it is being set up", || sleeper(&seconds).is_some());
-        child.kill().and_then(|()| child.wait()).unwrap();
+        kill(child);
         assert_eq!(rig.listed("box")["state"], "unfinished");
         rig.trust("sandbox.setup = ['touch ~/ready']");
         rig.steading(recovery).succeeded();

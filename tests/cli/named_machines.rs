@@ -1,7 +1,7 @@
 //! What is particular to named sandboxes in virtual machines.
 
-use crate::named::{COUNTER, ask_port, free_port};
-use crate::rig::{Rig, wait_until};
+use crate::named::{COUNTER, ask_port};
+use crate::rig::{Rig, free_port, wait_until};
 use crate::web::Web;
 
 fn its_size_and_its_image_change_at_the_next_up_and_the_workspace_and_the_home_stay(rig: Rig) {

@@ -2,8 +2,9 @@
 
 use std::process::Stdio;
 
-use crate::named::{COUNTER, ask_port, free_port};
-use crate::rig::{Ran, Rig, assert_holds, skip, wait_until, write};
+use crate::named::{COUNTER, ask_port};
+use crate::processes::kill;
+use crate::rig::{Ran, Rig, assert_holds, free_port, skip, wait_until, write};
 use crate::terminal::Terminal;
 use crate::web::Web;
 
@@ -73,13 +74,13 @@ fn real_clients_reach_it_over_ssh(rig: Rig) {
         ssh.args(["-F", "../config"]);
         ssh
     });
-    let mut tunnel = ssh()
+    let tunnel = ssh()
         .args(["-L", &format!("127.0.0.1:{port}:localhost:3000"), "box", COUNTER])
         .stderr(Stdio::null())
         .spawn()
         .unwrap();
     assert_eq!([ask_port(port), ask_port(port)], ["1", "2"]);
-    tunnel.kill().and_then(|()| tunnel.wait()).unwrap();
+    kill(tunnel);
     wait_until("its server has ended", || rig.listed("box")["programs"].as_array().unwrap().is_empty());
     Ran::of(ssh().args([
         "-o",

@@ -5,6 +5,7 @@ use store::{Event, Spending, Store};
 use testkit::{Server, say, shell};
 
 use crate::household::Household;
+use crate::processes::kill;
 use crate::rig::{Rig, assert_holds, start_until_output, wait_until};
 use crate::visitor::Visitor;
 
@@ -90,12 +91,12 @@ fn a_diff_is_applied_only_as_it_was_shown_and_can_be_undone() {
 fn a_running_session_can_be_looked_at_and_a_crashed_one_is_recovered() {
     let rig = Rig::new();
     let visitor = Visitor::of(&rig, "");
-    let mut child = start_until_output(&mut rig.script("seq 400000 > large; echo begun; sleep 600"));
+    let child = start_until_output(&mut rig.script("seq 400000 > large; echo begun; sleep 600"));
     let session = latest(&visitor);
     assert_eq!(visitor.each("sessions?only=running", "state"), json!(["running"]));
     assert_eq!(visitor.get(&format!("{session}/diff"))["parts"], json!([]));
     visitor.post(&format!("{session}/apply"), json!({ "versions": ["00"] })).refused(409, "still running");
-    child.kill().and_then(|()| child.wait()).unwrap();
+    kill(child);
     wait_until("it has crashed", || visitor.get(&session)["state"] == "crashed");
     let part = &visitor.get(&format!("{session}/diff"))["parts"][0];
     assert_eq!((&part["is_cut"], part["patch"].as_str().unwrap().len()), (&json!(true), 2 << 20));

@@ -20,7 +20,7 @@ require('readline').createInterface({ input: process.stdin }).on('line', async (
 });"#;
 
 fn result_of(web: &mut Web, tool: &str, arguments: serde_json::Value) -> String {
-    let config = std::fs::read_to_string(web.data.join("config.toml")).unwrap();
+    let config = web.config_text();
     let _server = web.model("openai", &config, vec![calls(&[(tool, arguments)]), say("Done.")]);
     web.steading(&["run", "task"]).succeeded();
     web.config(&config);

@@ -6,7 +6,8 @@ use serde_json::{Value, json};
 use testkit::{Answer, Request, Server, calls, say, shell};
 
 use crate::household::Household;
-use crate::rig::{Ran, Rig, assert_holds, marked_seconds, sleeper, write};
+use crate::processes::{marked_seconds, sleeper};
+use crate::rig::{Ran, Rig, assert_holds, write};
 use crate::web::{SECRET, Web};
 
 const PIXEL: &str =
@@ -88,7 +89,7 @@ fn it_starts_only_when_it_is_called_once_its_tools_are_known() {
 fn its_network_and_secrets_are_its_own_and_the_session_s_are_not() {
     let mut web = Web::new(Rig::new(), "allow = ['GET OTHER/**']", "allow = ['GET API/**']");
     web.sh("$STEADING allow --always 'GET OTHER/**'");
-    let base = std::fs::read_to_string(web.data.join("config.toml")).unwrap();
+    let base = web.config_text();
     let script = web.spell(r#"for url in API/a OTHER/a; do curl -so /dev/null -w '%{http_code} ' -H "Authorization: Bearer $TOKEN" $url; done; echo $COPY"#);
     let config = base.clone() + &plugin(&web, "");
     run(&mut web, &config, vec![sh(&script)]).0.said(&["steading plugin allow p 'READ https://other"]);
@@ -274,7 +275,7 @@ fn the_example_is_added_used_and_removed_from_the_command_line() {
     let answers =
         vec![calls(&[("notes__add", json!({ "text": "milk" })), ("notes__list", json!({}))]), say("Done.")];
     let _server = rig.model("openai", "# mine\n", answers);
-    let before = std::fs::read_to_string(rig.data.join("config.toml")).unwrap();
+    let before = rig.config_text();
     rig.steading(&["plugin", "add", "bad", "--", "false"]).exited(1).said(&["ended with 1"]);
     assert!(!rig.data.join("plugin-data/bad").exists());
     rig.steading(&["plugin", "add", "a__b", "--", "true"]).exited(2).said(&["name"]);
@@ -287,7 +288,7 @@ fn the_example_is_added_used_and_removed_from_the_command_line() {
     assert_eq!((listed.len(), &listed[0]["name"], &listed[0]["tools"]), (1, &json!("notes"), &json!(2)));
 
     rig.steading(&["plugin", "rm", "notes"]).succeeded().said(&["--purge"]);
-    assert_eq!(std::fs::read_to_string(rig.data.join("config.toml")).unwrap().trim(), before.trim());
+    assert_eq!(rig.config_text().trim(), before.trim());
     assert!(rig.data.join("plugin-data/notes/state/default/notes.txt").exists());
     rig.steading(&["plugin", "rm", "notes", "--purge"]).succeeded();
     assert!(!rig.data.join("plugin-data/notes").exists());
@@ -304,7 +305,7 @@ fn a_subagent_has_them_and_a_plan_under_review_does_not() {
     );
     assert_holds(&requests[2].text(), &["42x"]);
     let server = rig.model("openai", &config, vec![sh("echo ran"), say("Done.")]);
-    let text = std::fs::read_to_string(rig.data.join("config.toml")).unwrap();
+    let text = rig.config_text();
     rig.config(&format!("approval = 'review'\n{text}"));
     rig.steading(&["run", "task"]).succeeded();
     assert!(offered(&server.requests()[0]).is_empty() && rig.results()[0].contains("no tool named"));
@@ -313,7 +314,7 @@ fn a_subagent_has_them_and_a_plan_under_review_does_not() {
 #[test]
 fn a_resident_s_plugin_outlasts_a_turn_and_has_a_state_of_its_own() {
     let household = Household::new(Rig::new(), "");
-    let text = std::fs::read_to_string(household.data.join("config.toml")).unwrap();
+    let text = household.config_text();
     household.config(&(text + &plugin(&household, "")));
     let call = r#"call p__sh {"script":"echo \"<$(cat ~/starts)>\""}"#;
     assert_eq!(household.say(&[call, call]).matches("<x>").count(), 2);

@@ -7,7 +7,8 @@ use std::process::Stdio;
 use serde_json::Value;
 use testkit::{say, shell};
 
-use crate::rig::{KEY, Ran, Rig, assert_holds, marked_seconds, sleeper, start_until_output, wait_until};
+use crate::processes::{kill, marked_seconds, sleeper};
+use crate::rig::{KEY, Ran, Rig, assert_holds, start_until_output, wait_until};
 
 /// With every right, unlike steading.
 fn kubectl(rig: &Rig, line: &str) -> String {
@@ -116,8 +117,8 @@ fn an_evicted_session_goes_on_from_its_checkpoint_in_a_new_pod(mut rig: Rig) {
 fn the_pod_of_a_dead_host_goes_away_by_itself(rig: Rig) {
     let seconds = marked_seconds();
     rig.config(&marked(14, "patience_seconds = 8"));
-    let mut child = start_until_output(&mut rig.script(&format!("echo ready; sleep {seconds}")));
-    child.kill().and_then(|()| child.wait()).unwrap();
+    let child = start_until_output(&mut rig.script(&format!("echo ready; sleep {seconds}")));
+    kill(child);
     wait_until("its programs have ended", || sleeper(&seconds).is_none());
     wait_until("it is gone", || pods(&rig, 14).is_empty());
     rig.steading(&["diff"]).said(&["the pod is gone"]);

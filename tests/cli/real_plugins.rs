@@ -1,13 +1,13 @@
 //! MCP's reference servers and its Python library. `scripts/test-vendors` installs them, and runs these.
 
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpStream;
 use std::path::PathBuf;
 use std::process::Stdio;
 
 use serde_json::{Value, json};
 use testkit::{calls, say};
 
-use crate::rig::{Rig, assert_holds, wait_until, write};
+use crate::rig::{Rig, assert_holds, free_port, wait_until, write};
 
 fn installed(path: &str) -> String {
     PathBuf::from(std::env::var_os("STEADING_VENDORS").unwrap()).join(path).display().to_string()
@@ -68,7 +68,7 @@ fn python_s_work_from_a_virtual_environment_and_over_http() {
     let mut rig = Rig::new();
     let (python, script) = (installed("python/bin/python"), rig.outside("sdk_plugin.py"));
     write(&script, include_str!("sdk_plugin.py"));
-    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let port = free_port();
     let mut remote = rig.program("timeout");
     remote
         .args(["120", &python])
@@ -92,7 +92,7 @@ fn python_s_work_from_a_virtual_environment_and_over_http() {
         &config,
         &[("near__add", sum.clone()), ("far__add", sum), ("time__convert_time", zones)],
     );
-    crate::rig::signal(&remote, rustix::process::Signal::TERM);
+    crate::processes::signal(&remote, rustix::process::Signal::TERM);
     remote.wait().unwrap();
     assert_eq!(results[..2], ["42", "42"]);
     assert_holds(&results[2], &["21:00"]);

@@ -2,9 +2,8 @@
 
 use testkit::{say, shell};
 
-use crate::rig::{
-    Ran, Rig, assert_holds, marked_seconds, signal, sleeper, start_until_output, wait_until, write,
-};
+use crate::processes::{marked_seconds, signal, sleeper};
+use crate::rig::{Ran, Rig, assert_holds, start_until_output, wait_until, write};
 
 #[test]
 fn json_output_is_the_log_and_pipes_get_plain_text() {

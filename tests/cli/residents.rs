@@ -6,7 +6,8 @@ use testkit::{Answer, Server};
 
 use crate::household::Household;
 use crate::loop_lives::supervisor;
-use crate::rig::{Ran, Rig, assert_holds, marked_seconds, sleeper, wait_until};
+use crate::processes::{marked_seconds, sleeper};
+use crate::rig::{Ran, Rig, assert_holds, wait_until};
 use crate::terminal::Terminal;
 
 fn the_host_s_home_is_the_truth_and_keeps_what_the_agent_writes(rig: Rig) {

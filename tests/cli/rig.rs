@@ -96,8 +96,7 @@ impl Rig {
     /// The processes that have something of this rig's mounted, or are about to: those of its sandboxes and VMMs.
     pub fn confined_processes(&self) -> Vec<PathBuf> {
         let name = self.folder.path().file_name().unwrap().to_str().unwrap();
-        let processes = std::fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.path());
-        processes
+        crate::processes::all()
             .filter(|process| {
                 let read = |file| std::fs::read_to_string(process.join(file)).unwrap_or_default();
                 read("mountinfo").contains(name)
@@ -140,10 +139,13 @@ impl Rig {
         write(&self.data.join("config.toml"), text);
     }
 
+    pub fn config_text(&self) -> String {
+        std::fs::read_to_string(self.data.join("config.toml")).unwrap()
+    }
+
     /// Adds a line to the config, just before `place`.
     pub fn configure(&self, line: &str, place: &str) {
-        let text = std::fs::read_to_string(self.data.join("config.toml")).unwrap();
-        self.config(&text.replacen(place, &format!("{line}\n{place}"), 1));
+        self.config(&self.config_text().replacen(place, &format!("{line}\n{place}"), 1));
     }
 
     /// Sets up a scripted model. `more` goes on in the provider's table.
@@ -242,6 +244,10 @@ pub fn executable() -> PathBuf {
     std::env::var_os("STEADING_TEST_EXECUTABLE").map_or(env!("CARGO_BIN_EXE_steading").into(), PathBuf::from)
 }
 
+pub fn free_port() -> u16 {
+    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+}
+
 pub fn write(path: &Path, text: &str) {
     std::fs::create_dir_all(path.parent().unwrap()).unwrap();
     std::fs::write(path, text).unwrap();
@@ -301,22 +307,6 @@ pub fn deadline(child: &Child) -> impl Drop + use<> {
         }
     });
     Box::new(alive)
-}
-
-pub fn signal(child: &Child, signal: Signal) {
-    rustix::process::kill_process(Pid::from_child(child), signal).unwrap();
-}
-
-/// A duration for `sleep` by which a test can find its own process, and no other.
-pub fn marked_seconds() -> String {
-    format!("600.{}", fastrand::u64(..))
-}
-
-pub fn sleeper(seconds: &str) -> Option<PathBuf> {
-    let wanted = format!("sleep\0{seconds}\0");
-    let mut processes = std::fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.path());
-    processes
-        .find(|process| std::fs::read(process.join("cmdline")).is_ok_and(|line| line == wanted.as_bytes()))
 }
 
 impl Ran {

@@ -2,7 +2,8 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
-use crate::rig::{Ran, Rig, assert_holds, marked_seconds, sleeper, wait_until};
+use crate::processes::{kill, marked_seconds, sleeper};
+use crate::rig::{Ran, Rig, assert_holds, wait_until};
 use crate::web::{SECRET, Web};
 
 #[test]
@@ -85,7 +86,7 @@ fn the_secret_is_in_no_variable_file_or_process_of_the_sandbox_nor_in_the_log() 
     let script = format!(
         "get -i API/leak/identity > ~/answer; get --compressed API/leak/gzip > answer; sleep {seconds}"
     );
-    let mut child = web.script(&script).spawn().unwrap();
+    let child = web.script(&script).spawn().unwrap();
     wait_until("the requests are done", || sleeper(&seconds).is_some());
 
     // From outside, where even the guest can be read: it is the sleeper's parent or grandparent.
@@ -97,7 +98,7 @@ fn the_secret_is_in_no_variable_file_or_process_of_the_sandbox_nor_in_the_log() 
         cat $0/root/etc/ssl/certs/* >> ../memory
         grep -c -a steading_ ../memory; grep -rlF -e "$API_TOKEN" -e "PRIVATE KEY-----" ../memory $STEADING_HOME || :"#;
     let found = Ran::of(web.program("bash").args(["-c", search]).arg(sleeper(&seconds).unwrap())).stdout;
-    child.kill().and_then(|()| child.wait()).unwrap();
+    kill(child);
     assert!(found.trim().parse::<u32>().is_ok_and(|placeholders| placeholders > 0), "{found}");
 }
 

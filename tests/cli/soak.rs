@@ -158,7 +158,7 @@ fn nothing_is_lost_repeated_or_leaked() {
     let model = Arc::new(Model { random: random.fork().into(), is_calm: true.into(), ..Model::default() });
     let (answering, leak) = (model.clone(), web.spell("API/echo"));
     let server = Server::answering(move |request| answering.answer(request, &leak)).unwrap();
-    let network = std::fs::read_to_string(web.data.join("config.toml")).unwrap();
+    let network = web.config_text();
     let plenty = "{ cost = 1e6, tokens = 1000000000000 }";
     let limits = format!("[limits]\ncost = 1e6\ntokens = 1000000000000\nagent = {plenty}\nday = {plenty}");
     let _server = web.served_by(server, "openai", &format!("stall_seconds = 1\n{limits}\n{network}"));

@@ -6,7 +6,8 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 use testkit::{Answer, Server, calls, refuse, say, shell};
 
-use crate::rig::{Ran, Rig, assert_holds, marked_seconds, signal, sleeper, wait_until};
+use crate::processes::{marked_seconds, signal, sleeper};
+use crate::rig::{Ran, Rig, assert_holds, wait_until};
 
 /// The parent hands out `assignments`. `child` gets a subagent's task, and its request.
 fn delegate(

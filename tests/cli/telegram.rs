@@ -4,7 +4,8 @@ use serde_json::{Value, json};
 use testkit::{Server, TELEGRAM_TOKEN, Telegram};
 
 use crate::household::Household;
-use crate::rig::{Rig, assert_holds, marked_seconds, sleeper, wait_until};
+use crate::processes::{marked_seconds, sleeper};
+use crate::rig::{Rig, assert_holds, wait_until};
 
 const OWNER: i64 = 1;
 const GROUP: i64 = -7;

@@ -73,7 +73,7 @@ impl Terminal {
     }
 
     pub fn signal(&self, signal: rustix::process::Signal) {
-        crate::rig::signal(&self.child, signal);
+        crate::processes::signal(&self.child, signal);
     }
 
     pub fn press(&self, keys: &str) {
