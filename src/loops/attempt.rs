@@ -116,6 +116,10 @@ impl<'a> Attempt<'a> {
             _ = outrun.wait_for(Option::is_some) => Ok(Ending::Outrun),
             ended = working => ended,
         };
+        if running.setting().is_ok_and(|setting| setting.backend == sandbox::Backend::Kubernetes) {
+            // Where the cluster cannot be reached, the pod's lease sees to it.
+            let _ = super::check::remove_pod(&folder, &self.worker.booking().config).await;
+        }
         let ending = match ended {
             Ok(ending) => ending,
             Err(error) if error.is::<Interrupted>() => Ending::Interrupted,

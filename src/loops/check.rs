@@ -13,6 +13,7 @@ use super::ground::{Ground, Work};
 use super::protection::{Guard, Protection, with_parts_of};
 use crate::booking::Booking;
 use crate::cli::SandboxFlags;
+use crate::config::Config;
 use crate::ending::{Interrupted, status};
 use crate::person::Person;
 use crate::provisions::Provisions;
@@ -24,6 +25,8 @@ use crate::vendor::keep_end;
 /// Of a check's output: its start says what failed first, and its end sums up.
 const HEAD_BYTES: usize = 4 << 10;
 const TAIL_BYTES: usize = 12 << 10;
+/// In the session's folder.
+const FOLDER: &str = "check";
 const MANIFEST_BYTES: u64 = 1 << 20;
 /// Each lock file, the folder that it fills, and how. Cargo and Go see to themselves.
 const INSTALLERS: [(&str, Option<&str>, &str); 11] = [
@@ -46,6 +49,11 @@ const INSTALLERS: [(&str, Option<&str>, &str); 11] = [
 
 pub fn is_lock_file(path: &RelativePath) -> bool {
     INSTALLERS.iter().any(|(name, ..)| name.as_bytes() == path.name())
+}
+
+/// For a check that was cut short. Any other sandbox ends when it is dropped, but a pod would wait for its host.
+pub async fn remove_pod(session_folder: &Path, config: &Config) -> Result<()> {
+    sandbox::pod::remove(&Storage::new(session_folder.join(FOLDER)).disk(), &config.kubernetes).await
 }
 
 pub struct Check {
@@ -121,7 +129,7 @@ impl Check {
             locks,
             flags,
             set_up,
-            folder: folder.join("check"),
+            folder: folder.join(FOLDER),
         })
     }
 

@@ -150,7 +150,7 @@ fn a_race_has_a_pod_for_each_attempt(mut rig: Rig) {
     let server = testkit::Server::answering(|request| {
         if request.text().contains("[exit code 0]") { say("LOOP_COMPLETE") } else { shell("touch won") }
     });
-    let _server = rig.served_by(server.unwrap(), "openai", &marked(16, ""));
+    let _server = rig.served_by(server.unwrap(), "openai", &marked(16, "patience_seconds = 30"));
     rig.steading(&["loop", "task", "--race", "3", "--check", "ls won"]).succeeded();
     assert_holds(&rig.steading(&["diff"]).stdout, &["won"]);
     wait_until("the pods are gone", || pods(&rig, 16).is_empty());
