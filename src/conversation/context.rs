@@ -28,8 +28,6 @@ impl Conversation<'_> {
         self.mind.transcript.close_open_calls();
         let (tokens_before, kept) =
             (self.mind.transcript.tokens(), if is_forced { 0 } else { self.bytes(KEPT) });
-        // Made first, so that it still has the outputs.
-        let mut request = self.mind.transcript.summary_request(kept, self.bytes(PRUNED_ENOUGH))?;
         if self.mind.transcript.old_bytes(kept)? == 0 {
             return Ok(false);
         }
@@ -37,6 +35,8 @@ impl Conversation<'_> {
         pruned.prune(kept)?;
         let mut summary = None;
         if is_forced || pruned.tokens() > self.share(PRUNED_ENOUGH) {
+            // Of the whole transcript, so that it still has the outputs.
+            let mut request = self.mind.transcript.summary_request(kept, self.bytes(PRUNED_ENOUGH))?;
             let text = match self
                 .mind
                 .model

@@ -11,7 +11,7 @@ use super::Mind;
 use crate::home::Home;
 use crate::session::Session;
 
-/// From one memo to the next. That many are replayed in about the time that a sandbox takes to start.
+/// From one memo to the next, and so the most that a resume replays.
 const REPLIES: usize = 128;
 
 /// The transcript as it was after one event.
