@@ -28,10 +28,11 @@ pub enum Program {
     Job(Id),
 }
 
-/// An I/O error is the link's.
+/// Nothing of the program is shown before `ready`. An I/O error is the link's.
 pub async fn attend(
     sandbox: &Sandbox,
     program: Program,
+    ready: impl Future<Output = Result<()>>,
     signals: &mut Signals,
     sharing: &Sharing,
     json: bool,
@@ -60,8 +61,12 @@ pub async fn attend(
             std::future::pending().await
         }
     };
+    let output = async {
+        ready.await?;
+        relay(sandbox, id, from_guest, sharing, is_attached, json).await
+    };
     tokio::select! {
-        exit = relay(sandbox, id, from_guest, sharing, is_attached, json) => Ok(Ending::Exited(exit?.status())),
+        exit = output => Ok(Ending::Exited(exit?.status())),
         forced = pass_signals(sandbox, id, is_job, signals) => forced.map(|()| Ending::Interrupted),
         () = input => Ok(Ending::Paused),
     }

@@ -34,6 +34,7 @@ pub struct Provisions<'a> {
 }
 
 /// A back end with all that it needs.
+#[derive(Clone)]
 pub struct Equipment {
     pub backend: Backend,
     pub limits: Confinement,

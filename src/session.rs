@@ -1,5 +1,6 @@
 //! A session on the host: its record in the log, its folder, and the lock that says who is using it.
 
+mod berth;
 mod blueprint;
 mod choices;
 mod errand;
@@ -15,7 +16,7 @@ use std::fs::{File, TryLockError};
 use std::io::ErrorKind;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use broker::Gate;
 use diagnostic::problem;
 use sandbox::Backend;
@@ -23,6 +24,7 @@ use sandbox::vm::Logs;
 use store::{Event, Store, Work};
 use workspace::{Filled, Project, Storage};
 
+pub use self::berth::Berth;
 pub use self::blueprint::Blueprint;
 pub use self::choices::Choices;
 pub use self::errand::Errand;
@@ -35,9 +37,6 @@ use crate::home::Home;
 use crate::screen::Live;
 use crate::screen::text::some_of;
 
-/// No vowels, so that no id is a word; nothing that looks like something else.
-const ID_ALPHABET: &[u8] = b"23456789bcdfghjkmnpqrstvwxz";
-const ID_LENGTH: usize = 7;
 const MOST_WARNINGS: usize = 20;
 pub const TITLE_CHARACTERS: usize = 200;
 
@@ -71,17 +70,25 @@ impl<'a> Session<'a> {
         title: &str,
         screen: Live,
     ) -> Result<Self> {
-        let id: String =
-            (0..ID_LENGTH).filter_map(|_| fastrand::choice(ID_ALPHABET)).map(|&b| char::from(b)).collect();
-        let lock = lock(home.session_folder(&id))?.context("the new session's id is taken")?;
+        Self::create_at(Berth::new(home)?, home, store, project, title, screen)
+    }
+
+    pub fn create_at(
+        berth: Berth,
+        home: &'a Home,
+        store: &'a Store,
+        project: &Project,
+        title: &str,
+        screen: Live,
+    ) -> Result<Self> {
         let title: String = title.trim().chars().take(TITLE_CHARACTERS).collect();
         let summary = store.create(
-            &id,
+            &berth.id,
             &project.directory.to_string_lossy(),
             &project.root.to_string_lossy(),
             &title,
         )?;
-        Ok(Self::of(home, store, summary, screen, Some(lock)))
+        Ok(Self::of(home, store, summary, screen, berth.hand_over()?))
     }
 
     /// Takes over a session that is not running.

@@ -134,7 +134,7 @@ impl Skills {
         let fill = move |packer: &mut tree::Packer<_>| {
             folders.iter().try_for_each(|(source, target)| packer.add(source, target, &is_harmless))
         };
-        workspace::send_files(&running.sandbox.link, Vec::new(), fill)
+        workspace::send_files(&running.sandbox.link, fill)
             .await
             .context("could not copy the skills into the sandbox")
     }

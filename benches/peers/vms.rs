@@ -32,24 +32,27 @@ exec /busybox chroot /image /bin/sh -c 'echo booted; while read -r command; do $
 
 pub fn compare(scene: &Scene) -> Result<()> {
     let assets = PathBuf::from(std::env::var_os("STEADING_VM_ASSETS").context("run scripts/bench-vm")?);
-    let steading = |image: &str, snapshots: bool, command: &[&str]| {
+    let empty = scene.path("empty");
+    let steading = |project: &Path, image: &str, snapshots: bool, command: &[&str]| {
         scene.write(
             "steading/config.toml",
             &format!("sandbox = {{ cpus = 2, memory = '{MEMORY_MIB} MiB' }}\nvm.snapshots = {snapshots}\n"),
         )?;
-        let mut steading = scene.command("steading", &scene.small);
+        let mut steading = scene.command("steading", project);
         steading.args(["exec", "--sandbox", "firecracker", "--image", image, "--"]).args(command);
         anyhow::Ok(steading.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?)
     };
-    let start = |image, snapshots| {
+    let start_in = |project, image, snapshots| {
         let began = Instant::now();
-        let mut child = steading(image, snapshots, &COMMAND)?;
+        let mut child = steading(project, image, snapshots, &COMMAND)?;
         wait_for(&mut child, "ran")?;
         let ran = began.elapsed();
         ensure!(child.wait()?.success(), "steading failed");
         Ok([ran, began.elapsed()].map(milliseconds))
     };
+    let start = |image, snapshots| start_in(&scene.small, image, snapshots);
     fs_err::create_dir_all(scene.path("steading"))?;
+    fs_err::create_dir(&empty)?;
     for shared in ["images", "vm"] {
         std::os::unix::fs::symlink(assets.join(shared), scene.path("steading").join(shared))?;
     }
@@ -58,19 +61,25 @@ pub fn compare(scene: &Scene) -> Result<()> {
     bare.restore()?;
 
     // In turns, so that all feel the same load.
-    let rounds = (0..ROUNDS).map(|_| Ok((start("base", true)?, start("large", true)?[0], bare.restore()?)));
+    let round = |_| {
+        let ([warm, whole], [large, _]) = (start("base", true)?, start("large", true)?);
+        Ok([warm, whole, large, start_in(&empty, "base", true)?[0], bare.restore()?])
+    };
+    let rounds = (0..ROUNDS).map(round);
     let rounds = rounds.collect::<Result<Vec<_>>>()?;
-    let of = |pick: fn(&([f64; 2], f64, f64)) -> f64| median(rounds.iter().map(pick).collect());
+    let [warm, whole, large, without_project, restore] =
+        std::array::from_fn(|n| median(rounds.iter().map(|round| round[n]).collect()));
     let cold = median((0..COLD_BOOTS).map(|_| Ok(start("base", false)?[0])).collect::<Result<_>>()?);
-    let (warm, measure) = (of(|round| round.0[0]), "Warm start to the end of the first command, ms");
+    let measure = "Warm start to the end of the first command, ms";
     table::heading("Firecracker");
     table::compare(measure, warm, "Our cold boot", cold, 0.25);
-    table::compare(measure, warm, "A bare restore", of(|round| round.2), 2.0);
-    table::compare("The same with a 2 GB image, ms", of(|round| round.1), "The 250 MB image", warm, 1.1);
-    table::alone("The whole of `exec`, with its clean-up, ms", of(|round| round.0[1]));
+    table::compare(measure, warm, "A bare restore", restore, 2.0);
+    table::compare("The same in an empty folder, ms", without_project, "A bare restore", restore, 2.0);
+    table::compare("The same with a 2 GB image, ms", large, "The 250 MB image", warm, 1.1);
+    table::alone("The whole of `exec`, with its clean-up, ms", whole);
 
     let idle = |_| {
-        let mut clone = steading("base", true, &["sh", "-c", "echo idle; read -r _ || :"])?;
+        let mut clone = steading(&scene.small, "base", true, &["sh", "-c", "echo idle; read -r _ || :"])?;
         wait_for(&mut clone, "idle").map(|()| clone)
     };
     let clones = (0..CLONES).map(idle).collect::<Result<Vec<_>>>()?;

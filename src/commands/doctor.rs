@@ -22,7 +22,7 @@ use crate::provisions::{Equipment, Provisions};
 use crate::resources::Resources;
 use crate::screen::text::counted;
 use crate::screen::{self, GREEN, PLAIN, Page, RED, YELLOW};
-use crate::session::{Session, is_running};
+use crate::session::{Berth, Session, is_running};
 
 const COMPLAINT_BYTES: usize = 4096;
 
@@ -219,6 +219,7 @@ async fn sessions(home: &Home, fix: bool) -> Result<String> {
             "`steading doctor --fix` saves them, and frees the workspaces that have none",
         ));
     }
+    Berth::clear_abandoned(home)?;
     for session in crashed {
         Session::claim(home, &store, &session.id)?.settle().await?;
     }

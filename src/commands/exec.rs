@@ -23,7 +23,7 @@ use crate::network::Wiring;
 use crate::person::Person;
 use crate::provisions::Provisions;
 use crate::screen::{DIM, Live, PLAIN, Page};
-use crate::session::{Blueprint, Extensions, Running, Session};
+use crate::session::{Berth, Blueprint, Extensions, Running, Session};
 use crate::signals::{STOPPING, Signals};
 use crate::terminal;
 
@@ -42,20 +42,21 @@ pub async fn run(home: &Home, mut flags: Exec, json: bool) -> Result<u8> {
     hired.iter().for_each(|hired| blueprint.wiring.deny(hired.denials()));
     let equipment = blueprint.equip(Provisions { home, config: &config }).await?;
     let mut signals = Signals::catch(&[STOPPING, ALSO_PASSED].concat())?;
-    let store = home.store()?;
-    let session =
-        Session::create(home, &store, &blueprint.project, &arguments.join(" "), Live::new(json, true))?;
+    let berth = Berth::new(home)?;
+    blueprint.start_machine(home, &equipment, &berth)?;
+    let (store, screen) = (home.store()?, Live::new(json, true));
+    let session = Session::create_at(berth, home, &store, &blueprint.project, &arguments.join(" "), screen)?;
     let started =
         Running::start(session, (blueprint, equipment), None, &mut signals, status::EXEC_FAILED).await?;
     let Some(mut running) = started else { return Ok(status::INTERRUPTED) };
 
     let work = async {
+        running.session.record(Event::Command { arguments })?;
         tokio::select! {
             biased;
             () = signals.stopping() => return Ok(Ending::Interrupted),
-            ready = running.ready() => ready?,
+            filled = running.filled() => filled?,
         }
-        running.session.record(Event::Command { arguments })?;
         let mut command = sandbox::command_of(flags.command);
         let _lodging = if hired.is_empty() {
             None
@@ -70,7 +71,7 @@ pub async fn run(home: &Home, mut flags: Exec, json: bool) -> Result<u8> {
         let ending = tokio::select! {
             biased;
             failed = running.attend_questions(&Person::Watching) => failed.map(|never| match never {}),
-            ending = attend(sandbox, Program::New(command), &mut signals, &sharing, json) => ending,
+            ending = attend(sandbox, Program::New(command), running.ready(), &mut signals, &sharing, json) => ending,
         };
         sharing.raw.take();
         vendors::warn_of_cap(&running.gate, &running.session)?;
@@ -195,7 +196,7 @@ async fn attend_inside(
     };
     let ending = tokio::select! {
         biased;
-        ending = attend(&sandbox, program, &mut signals, &sharing, json) => ending,
+        ending = attend(&sandbox, program, async { Ok(()) }, &mut signals, &sharing, json) => ending,
         failed = asking => failed.map(|never| match never {}),
     };
     if sharing.raw.take().is_some() && is_job && io::stderr().is_terminal() {

@@ -177,11 +177,11 @@ impl Making<'_> {
             let Filled { parcels, manifest, .. } = &mut filled;
             let (visiting, parcels) =
                 (named.visit(Visit::default()).await?, parcels.drain(..).chain(self.parcels()).collect());
-            named
-                .storage()
-                .deliver(&visiting.sandbox.link, parcels, manifest)
-                .await
-                .context("could not copy the project into the sandbox")?;
+            let delivering = async {
+                let delivered = workspace::deliver(&visiting.sandbox.link, parcels, manifest).await?;
+                named.storage().secure(delivered, manifest).await
+            };
+            delivering.await.context("could not copy the project into the sandbox")?;
             named.storage().drop_delivered()?;
         }
         Session::beside(named.home, self.store, &named.id)?.tell_of(&filled)?;

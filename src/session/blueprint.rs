@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use sandbox::pod::Pod;
 use sandbox::vm::Vm;
-use sandbox::{Access, Mount, Spec};
+use sandbox::{Access, Mount, Prepared, Spec};
 use workspace::{Options, Planning, Project, Storage};
 
-use super::{Choices, current_project};
+use super::{Berth, Choices, current_project};
 use crate::cli::SandboxFlags;
 use crate::config::Config;
 use crate::ending::bad_usage;
@@ -32,6 +32,8 @@ pub struct Blueprint {
     pub wiring: Wiring,
     /// Why the project's own file has no effect.
     pub(super) distrust: Option<String>,
+    /// A machine that is starting already.
+    pub(super) prepared: Option<Prepared>,
 }
 
 impl Blueprint {
@@ -71,7 +73,16 @@ impl Blueprint {
         if flags.is_offline {
             wiring.go_offline();
         }
-        Ok(Self { project, planning, choices, pointers: own.pointers(&[]), applies_at_end, wiring, distrust })
+        Ok(Self {
+            project,
+            planning,
+            choices,
+            pointers: own.pointers(&[]),
+            applies_at_end,
+            wiring,
+            distrust,
+            prepared: None,
+        })
     }
 
     /// For as long as a plan has not been accepted.
@@ -98,6 +109,14 @@ impl Blueprint {
             self.planning = Planning::start(&self.project, options.clone());
         }
         Ok(equipment)
+    }
+
+    /// A virtual machine takes longer to start than all else, so it need not wait for the log.
+    pub fn start_machine(&mut self, home: &Home, equipment: &Equipment, berth: &Berth) -> Result<()> {
+        if equipment.backend.is_vm() {
+            self.prepared = Some(home.bare_sandbox(equipment.clone(), &berth.storage()?)?.prepare());
+        }
+        Ok(())
     }
 }
 

@@ -6,7 +6,7 @@ use sandbox::{Sandbox, Spec};
 use store::{Event, Filter, Outcome, Work};
 use workspace::{Checkpoint, Manifest, Storage, remove_tree};
 
-use super::{Session, is_running};
+use super::{Berth, Session, is_running};
 use crate::ending::status;
 use crate::provisions::Provisions;
 use crate::resources::Resources;
@@ -47,7 +47,7 @@ impl Session<'_> {
                 let _ = other.settle().await;
             }
         }
-        Ok(())
+        Berth::clear_abandoned(self.home)
     }
 
     /// Does for a session that crashed, or could not save its work, what its own end should have done.

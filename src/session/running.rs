@@ -12,6 +12,7 @@ use diagnostic::Report;
 use sandbox::{Launched, NoOverlays, Sandbox, Spec};
 use tokio::sync::Mutex;
 use tokio::task::JoinHandle;
+use wire::link::Link;
 use workspace::{Filled, Manifest, Options, Parcel, Plan, Project};
 
 use super::{Blueprint, Choices, Extensions, Purpose, Session, Setting};
@@ -34,6 +35,8 @@ const SAME_SIGNAL: Duration = Duration::from_millis(200);
 /// For one command. Then something is wrong with the cluster.
 const EVICTIONS: u32 = 10;
 
+const UNDELIVERED: &str = "could not copy the project into the sandbox";
+
 pub struct Running<'a> {
     pub session: Session<'a>,
     pub sandbox: Sandbox,
@@ -45,6 +48,8 @@ pub struct Running<'a> {
     pub gate: Gate,
     pub asker: Mutex<Asker>,
     filling: Mutex<Option<JoinHandle<Result<Filled>>>>,
+    /// From when a machine has its files until they are on its disk.
+    securing: Mutex<Option<JoinHandle<Result<Manifest>>>>,
     manifest: OnceCell<Manifest>,
     /// Whatever the guest says it has changed does not count.
     pub is_read_only: bool,
@@ -102,6 +107,7 @@ impl<'a> Running<'a> {
             project,
             asker: Asker::of_supervisor(notices).into(),
             filling: None.into(),
+            securing: None.into(),
             manifest: OnceCell::new(),
             is_read_only: false,
             applies_at_end: false,
@@ -129,42 +135,37 @@ impl<'a> Running<'a> {
         let (named, applies_at_end) = (blueprint.choices.mounts.clone(), blueprint.applies_at_end);
         let pointers = blueprint.pointers.clone();
         let (project, is_read_only) = (blueprint.project.clone(), blueprint.planning.options.is_read_only);
-        let Launch {
-            launched,
-            spec,
-            mut filling,
-            is_repository,
-            root_inside,
-            doorkeepers: (proxy, gate, asker),
-        } = match launch(&mut session, blueprint, equipment, purpose).await {
-            Ok(launch) => launch,
-            Err(error) => return abandon(session, Ending::Failed(error, failed)),
+        let Launch { launched, spec, filling, is_repository, root_inside, doorkeepers: (proxy, gate, asker) } =
+            match launch(&mut session, blueprint, equipment, purpose).await {
+                Ok(launch) => launch,
+                Err(error) => return abandon(session, Ending::Failed(error, failed)),
+            };
+        let mut filling = Some(filling);
+        let deliver = |link: &Link| {
+            let Some(copying) = filling.take_if(|_| spec.backend.is_machine()) else { return };
+            let (link, hidden) = (link.clone(), spec.hidden.clone());
+            filling = Some(tokio::spawn(async move {
+                let mut filled = copying.await??;
+                let named = named.iter().map(|mount| Parcel::of(mount, hidden.clone()));
+                let parcels = filled.parcels.drain(..).chain(named).collect();
+                let delivered = workspace::deliver(&link, parcels, &mut filled.manifest).await;
+                Ok(Filled { delivered: Some(delivered.context(UNDELIVERED)?), ..filled })
+            }));
         };
         let connected = tokio::select! {
             biased;
-            connected = launched.connect(&spec) => connected.map_err(|error| Ending::Failed(error, failed)),
+            connected = launched.connect_and(&spec, deliver) => connected.map_err(|error| Ending::Failed(error, failed)),
             // Any other start is over before anyone could tell.
             () = signals.stopping(), if spec.backend.is_machine() => Err(Ending::Interrupted),
         };
         let mut sandbox = match connected {
             Ok(sandbox) => sandbox,
             Err(ending) => {
-                let _ = filling.await;
+                futures_util::future::join_all(filling).await;
                 return abandon(session, ending);
             }
         };
         proxy.attend(sandbox.connections.take());
-        if spec.backend.is_machine() {
-            let (storage, link, hidden) =
-                (session.storage.clone(), sandbox.link.clone(), spec.hidden.clone());
-            filling = tokio::spawn(async move {
-                let mut filled = filling.await??;
-                let named = named.iter().map(|mount| Parcel::of(mount, hidden.clone()));
-                let parcels = filled.parcels.drain(..).chain(named).collect();
-                let delivered = storage.deliver(&link, parcels, &mut filled.manifest).await;
-                delivered.context("could not copy the project into the sandbox").map(|()| filled)
-            });
-        }
         Ok(Some(Self {
             session,
             sandbox,
@@ -174,7 +175,8 @@ impl<'a> Running<'a> {
             pointers,
             gate,
             asker: asker.into(),
-            filling: Some(filling).into(),
+            filling: filling.into(),
+            securing: None.into(),
             manifest: OnceCell::new(),
             is_read_only,
             applies_at_end,
@@ -198,14 +200,32 @@ impl<'a> Running<'a> {
         Ok(extensions)
     }
 
-    /// Waits for the workspace. Nothing may run in the sandbox before.
+    /// Waits until the workspace would survive a crash. Nothing that runs in the sandbox may be heard before.
     pub async fn ready(&self) -> Result<()> {
+        self.filled().await?;
+        let mut slot = self.securing.lock().await;
+        let Some(securing) = &mut *slot else { return Ok(()) };
+        let secured = securing.await;
+        *slot = None;
+        let _ = self.manifest.set(secured?.context(UNDELIVERED)?);
+        Ok(())
+    }
+
+    /// Waits for the workspace. Nothing may run in the sandbox before.
+    pub async fn filled(&self) -> Result<()> {
         let mut slot = self.filling.lock().await;
         let Some(filling) = &mut *slot else { return Ok(()) };
         let filled = filling.await;
         *slot = None;
         let mut filled = filled??;
-        let _ = self.manifest.set(std::mem::take(&mut filled.manifest));
+        let (manifest, storage) = (std::mem::take(&mut filled.manifest), self.session.storage.clone());
+        match filled.delivered.take() {
+            Some(delivered) => {
+                let securing = async move { storage.secure(delivered, &manifest).await.map(|()| manifest) };
+                *self.securing.lock().await = Some(tokio::spawn(securing));
+            }
+            None => drop(self.manifest.set(manifest)),
+        }
         filled.warnings.splice(..0, self.sandbox.warnings.iter().cloned());
         self.session.tell_of(&filled)
     }
@@ -221,6 +241,7 @@ impl<'a> Running<'a> {
         if let Some(filling) = self.filling.get_mut().take() {
             let _ = filling.await;
         }
+        futures_util::future::join_all(self.securing.get_mut().take()).await;
         self.gate.finish_refreshing().await;
     }
 
@@ -296,6 +317,12 @@ impl<'a> Running<'a> {
             }
             let _ = filling.await;
         }
+        // If this fails, nothing that ran was shown, and the disk cannot be trusted to have the project.
+        if let Some(securing) = self.securing.get_mut().take()
+            && let Ok(Ok(manifest)) = securing.await
+        {
+            let _ = self.manifest.set(manifest);
+        }
         let Self { mut session, sandbox, manifest, gate, asker, is_read_only, applies_at_end, .. } = self;
         let manifest = manifest.into_inner().filter(|_| !is_read_only);
         let _ = session.screen().fresh_line().show();
@@ -358,7 +385,8 @@ async fn launch(
     equipment: Equipment,
     purpose: Option<Purpose>,
 ) -> Result<Launch> {
-    let Blueprint { project, planning, choices: Choices { mounts, .. }, wiring, distrust, .. } = blueprint;
+    let Blueprint { project, planning, choices: Choices { mounts, .. }, wiring, distrust, prepared, .. } =
+        blueprint;
     let Options { backend, in_place, .. } = planning.options;
     let is_new_conversation = purpose.is_some() && !session.is_resumed;
     session.begin(backend, purpose, in_place)?;
@@ -375,9 +403,10 @@ async fn launch(
 
     let mut spec = session.home.bare_sandbox(equipment, &session.storage)?;
     spec.overlays = true;
-    let prepared = spec.prepare();
+    let mut prepared = prepared.unwrap_or_else(|| spec.prepare());
     let (proxy, gate, notices) = wiring.open_for(&mut spec, session.home, &session.summary)?;
-    let plan = Plan::new(planning, session.storage.clone())?;
+    let storage = session.storage.clone();
+    let plan = prepared.meanwhile(|| Plan::new(planning, storage)).await??;
     let (is_repository, root_inside) = (plan.is_repository(), plan.inside(&project.root));
     spec.directory = plan.inside(&project.directory);
     spec.mounts = [plan.mounts(), mounts.clone()].concat();

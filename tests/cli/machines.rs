@@ -99,7 +99,7 @@ fn a_killed_vmm_is_a_clear_error_and_loses_no_work(rig: Rig) {
 }
 
 fn its_size_is_a_setting_and_filling_it_is_a_clear_error(mut rig: Rig) {
-    rig.config("[sandbox]\ncpus = 1\nmemory = '256 MiB'\ndisk = '100 MiB'");
+    rig.config("[sandbox]\ncpus = 1\nmemory = '256 MiB'\ndisk = '100 MiB'\nprocesses = 100");
     rig.flags[3] = "base".into();
     let script = "nproc; echo work > file; perl -e '$all .= \"x\" x 1e6 while 1'";
     Ran::of(&mut rig.script(script))
@@ -110,6 +110,10 @@ fn its_size_is_a_setting_and_filling_it_is_a_clear_error(mut rig: Rig) {
     Ran::of(&mut rig.script("echo work > file; cat /dev/zero > /tmp/endless"))
         .exited(1)
         .said(&["the sandbox's disk is full", "1 file changed"]);
+
+    Ran::of(&mut rig.script("for _ in $(seq 100); do sleep 600 & done; wait"))
+        .exited(137)
+        .said(&["limit of 100 processes was reached"]);
 
     let crashing = start_until_output(
         &mut rig.script("echo rescued > file; cat /dev/zero > /tmp/endless || :; echo full; sleep 600"),
@@ -224,6 +228,21 @@ fn a_start_that_is_killed_or_interrupted_leaves_nothing_and_spares_the_terminal(
     assert_nothing_is_left(&rig);
 }
 
+fn a_machine_that_started_before_its_session_was_recorded_leaves_nothing(rig: Rig) {
+    // A new log is made under this lock.
+    let turn = std::fs::File::create(rig.data.join("log.lock")).unwrap();
+    turn.lock().unwrap();
+    rig.sh("mkdir -p ../data/sessions/foreign/output");
+    let child = rig.script("true").spawn().unwrap();
+    wait_until("the VMM runs", || find_vmm(&rig).is_some());
+    kill(child);
+    drop(turn);
+    assert_eq!(rig.sh("ls ../data/sessions | wc -l"), "2\n");
+    rig.steading(&["doctor", "--fix", "--sandbox", "bwrap"]).succeeded();
+    rig.sh("rmdir ../data/sessions/foreign/output ../data/sessions/foreign");
+    assert_nothing_is_left(&rig);
+}
+
 /// `--block-fd` holds bubblewrap at a point where it would not yet die with its parent.
 fn a_host_that_is_killed_before_bubblewrap_is_ready_leaves_no_process(mut rig: Rig) {
     let bubblewrap = rig.sh("mkfifo ../hold; command -v bwrap");
@@ -278,6 +297,7 @@ on_backends!([qemu, firecracker]
     an_image_like_alpine_works_with_its_true_owners_and_so_does_a_build_on_it
     a_guest_that_dies_while_it_boots_shows_its_console
     a_start_that_is_killed_or_interrupted_leaves_nothing_and_spares_the_terminal
+    a_machine_that_started_before_its_session_was_recorded_leaves_nothing
     a_host_that_is_killed_before_bubblewrap_is_ready_leaves_no_process
     docker_runs_inside_and_pulls_through_the_broker
 );
@@ -306,6 +326,11 @@ mod snapshots {
             assert_eq!(later[1], first[1], "it was booted again");
             assert!((2..6).all(|n| later[n] != first[n]), "{first:?} {later:?}");
         }
+    }
+
+    fn a_clone_has_no_trace_of_the_rehearsal(rig: Rig) {
+        rig.inside("find /home /tmp /var/tmp -name 'rehearsal*'; grep -c rehearsal /proc/mounts || :")
+            .printed("0\n");
     }
 
     fn a_damaged_snapshot_costs_only_a_cold_boot(rig: Rig) {
@@ -340,6 +365,7 @@ mod snapshots {
 
     on_backends!([firecracker]
         clones_have_the_time_their_own_randomness_and_their_own_identity
+        a_clone_has_no_trace_of_the_rehearsal
         a_damaged_snapshot_costs_only_a_cold_boot
         doctor_offers_to_make_it_the_default
         a_guest_that_never_boots_is_given_up_on

@@ -82,12 +82,11 @@ impl Git<'_> {
     ) -> Result<T> {
         let (stdin, mut feed) = input_pipe()?;
         let ((output, stdout), (errors, stderr)) = (output_pipe()?, output_pipe()?);
-        let mut command = self.processes.command("git");
-        command
-            .args(["--git-dir=.git", "--no-replace-objects", "-c", "core.fsmonitor=false"])
-            .args(arguments);
-        command.current_dir(&self.folder).stdin(stdin).stdout(stdout).stderr(stderr);
-        let child = self.processes.spawn(command).context("could not run git")?;
+        let git = ["git", "--git-dir=.git", "--no-replace-objects", "-c", "core.fsmonitor=false"];
+        let mut program = self.processes.program(git.iter().chain(arguments));
+        program.directory.clone_from(&self.folder);
+        (program.input, program.output, program.errors) = (Some(stdin), Some(stdout), Some(stderr));
+        let child = self.processes.spawn(program).context("could not run git")?;
         let write = async move { feed.write_all(input.as_bytes()).await };
         let (_, output, errors, ending) =
             tokio::join!(write, consume(output), read_all(errors), child.wait());

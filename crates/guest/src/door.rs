@@ -14,8 +14,8 @@ use tokio::sync::mpsc;
 use wire::lifeline::Lifeline;
 use wire::machine::{NO_LIFELINE, OVER_VSOCK, VSOCK_PORT};
 
+use crate::Groundwork;
 use crate::duplex::Duplex;
-use crate::furnishing::Furnishing;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(2);
 
@@ -71,7 +71,7 @@ impl Door {
     pub(crate) async fn serve_lifelines(
         self,
         first: Option<(u64, OwnedFd)>,
-        furnished: Furnishing,
+        groundwork: Groundwork,
         patience: Option<Duration>,
     ) -> Result<()> {
         let ((caller, mut calls), mut guest) = (mpsc::channel(1), None);
@@ -102,7 +102,7 @@ impl Door {
             };
             next = tokio::select! {
                 other = carrying => other?,
-                served = crate::serve(end, Some(furnished.clone()), &mut guest) => return served,
+                served = crate::serve(end, groundwork.clone(), &mut guest) => return served,
             };
         }
         Ok(())

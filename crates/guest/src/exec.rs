@@ -4,7 +4,6 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::process::CommandExt;
 use std::path::Path;
 
 use rustix::process::{Pid, Signal};
@@ -22,6 +21,8 @@ use crate::processes::{Child, Processes, input_pipe, output_pipe};
 
 /// More than a pipe or a terminal can hold.
 const LEFTOVER_BYTES: usize = 1 << 20;
+/// At first. Most programs get no input, and a clone pays for each page that it touches.
+const INPUT_BYTES: usize = 1024;
 
 /// The running programs that the host can name.
 #[derive(Default)]
@@ -100,23 +101,23 @@ impl Programs {
 }
 
 pub(crate) fn start(request: &Command, processes: &Processes) -> io::Result<Started> {
-    let (program, arguments) = request.arguments.split_first().ok_or(io::ErrorKind::InvalidInput)?;
-    let mut command = processes.command(program);
-    command.args(arguments).envs(request.variables.iter().map(|(name, value)| (name, value)));
+    let mut program = processes.program(&request.arguments);
+    request.variables.iter().for_each(|(name, value)| program.set(name, value));
     if !request.shims.is_empty() {
         let folders: Vec<_> = request.shims.iter().cloned().chain(processes.variable("PATH")).collect();
-        command.env("PATH", folders.join(":".as_ref()));
+        program.set("PATH", folders.join(":".as_ref()));
     }
-    if let Some(directory) = request.directory.as_ref().filter(|directory| Path::new(directory).is_dir()) {
-        command.current_dir(directory).env("PWD", directory);
+    if let Some(directory) = request.directory.as_ref().map(Path::new).filter(|directory| directory.is_dir())
+    {
+        program.move_to(directory);
     }
     let (errors, errors_writer) = output_pipe()?;
-    command.stderr(errors_writer);
+    program.errors = Some(errors_writer);
 
     let Some(terminal) = request.terminal else {
         let ((reader, input), (output, writer)) = (input_pipe()?, output_pipe()?);
-        command.stdin(reader).stdout(writer);
-        return Ok(Started { child: processes.spawn(command)?, input, output, errors, terminal: None });
+        (program.input, program.output) = (Some(reader), Some(writer));
+        return Ok(Started { child: processes.spawn(program)?, input, output, errors, terminal: None });
     };
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let controller = rustix::pty::openpt(flags)?;
@@ -125,15 +126,13 @@ pub(crate) fn start(request: &Command, processes: &Processes) -> io::Result<Star
     set_size(&controller, terminal.size)?;
     rustix::io::ioctl_fionbio(&controller, true)?;
     if terminal.takes_errors {
-        command.stderr(device.try_clone()?);
+        program.errors = Some(device.try_clone()?);
     }
-    command.stdin(device.try_clone()?).stdout(device);
-    // SAFETY: the closure makes one system call; it neither allocates nor takes a lock.
-    unsafe { command.pre_exec(|| Ok(rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?)) };
+    (program.input, program.output, program.has_terminal) = (Some(device.try_clone()?), Some(device), true);
     Ok(Started {
         input: pipe::Sender::from_owned_fd_unchecked(controller.try_clone()?)?,
         output: pipe::Receiver::from_owned_fd_unchecked(controller.try_clone()?)?,
-        child: processes.spawn(command)?,
+        child: processes.spawn(program)?,
         errors,
         terminal: Some(controller),
     })
@@ -164,10 +163,12 @@ pub(crate) async fn feed(
     host: &mut (impl AsyncRead + Unpin),
     mut input: impl AsyncFnMut(&[u8]) -> io::Result<()>,
 ) {
-    let mut buffer = vec![0; CHUNK_BYTES];
+    let mut buffer = vec![0; INPUT_BYTES];
     while let Ok(length @ 1..) = host.read(&mut buffer).await
         && input(&buffer[..length]).await.is_ok()
-    {}
+    {
+        buffer.resize(buffer.len().max(2 * length).min(CHUNK_BYTES), 0);
+    }
 }
 
 /// One of a program's outputs, until it closes.
@@ -179,11 +180,12 @@ struct Source {
 impl Source {
     /// Never finishes once the pipe has closed.
     async fn read(&mut self) -> &[u8] {
+        self.buffer.clear();
         // A terminal reports its end as an error.
         if let Some(pipe) = &mut self.pipe
-            && let Ok(length @ 1..) = pipe.read(&mut self.buffer).await
+            && let Ok(1..) = pipe.read_buf(&mut self.buffer).await
         {
-            return &self.buffer[..length];
+            return &self.buffer;
         }
         self.pipe = None;
         std::future::pending().await
@@ -199,7 +201,7 @@ async fn relay(
     processes: &Processes,
 ) -> io::Result<()> {
     let [mut output, mut errors] =
-        [output, errors].map(|pipe| Source { pipe: Some(pipe), buffer: vec![0; CHUNK_BYTES] });
+        [output, errors].map(|pipe| Source { pipe: Some(pipe), buffer: Vec::with_capacity(CHUNK_BYTES) });
     let mut exit = std::pin::pin!(child.wait());
     let ending = loop {
         let (channel, bytes) = tokio::select! {
@@ -222,11 +224,13 @@ async fn relay(
     // A child may hold these open for ever, so take only what is there now.
     for (channel, Source { pipe, mut buffer }) in [(Channel::Output, output), (Channel::Errors, errors)] {
         let mut taken = 0;
+        buffer.clear();
         while taken < LEFTOVER_BYTES
-            && let Some(Ok(length @ 1..)) = pipe.as_ref().map(|pipe| rustix::io::read(pipe, &mut buffer[..]))
+            && let Some(pipe) = &pipe
+            && let Ok((bytes @ [_, ..], _)) = rustix::io::read(pipe, buffer.spare_capacity_mut())
         {
-            frame::send_data(host, channel, &buffer[..length]).await?;
-            taken += length;
+            frame::send_data(host, channel, bytes).await?;
+            taken += bytes.len();
         }
     }
     if let Some(limit) = ending.limit {

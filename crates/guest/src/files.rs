@@ -24,13 +24,12 @@ pub(crate) async fn take_delivery(
 ) -> Result<()> {
     let taking = async {
         tree::receive(&mut stream, u64::MAX, |archive| Tree::at(Path::new("/"))?.unpack(archive)).await?;
-        delivery.read_only.iter().try_for_each(|path| machine::make_read_only(Path::new(path)))?;
-        // From here on the host takes a missing file for a deleted one, even after a crash.
-        processes.flush().await;
-        anyhow::Ok(())
+        delivery.read_only.iter().try_for_each(|path| machine::make_read_only(Path::new(path)))
     };
     let taken: Ack =
         taking.await.map_err(|error| processes.exhausted().unwrap_or_else(|| format!("{error:#}")));
+    frame::send(&mut stream, &taken).await?;
+    processes.flush_delivery().await;
     Ok(frame::send(&mut stream, &taken).await?)
 }
 

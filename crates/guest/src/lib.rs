@@ -14,6 +14,7 @@ mod machine;
 mod network;
 mod pod;
 mod processes;
+mod program;
 mod seccomp;
 mod sftp;
 mod ssh;
@@ -23,7 +24,6 @@ mod task;
 mod update;
 mod watchdog;
 
-use std::net::SocketAddr;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
@@ -47,9 +47,15 @@ struct Guest {
     programs: Programs,
     jobs: Jobs,
     network: Rc<Network>,
-    proxy: SocketAddr,
     /// The files that were added to the image.
     furnished: Vec<PathBuf>,
+}
+
+/// What has been done before any host was there, and so can be part of a snapshot.
+#[derive(Clone, Default)]
+struct Groundwork {
+    furnishing: Option<Furnishing>,
+    network: Option<Rc<Network>>,
 }
 
 /// Serves the link on standard input, unless `arguments` name another job.
@@ -77,7 +83,9 @@ pub fn main(arguments: &[String]) -> Result<()> {
     let link = UnixStream::from(rustix::io::fcntl_dupfd_cloexec(std::io::stdin(), 3)?);
     rustix::stdio::dup2_stdin(fs_err::File::open("/dev/null")?.file())?;
     link.set_nonblocking(true).context("the guest's input is not a link")?;
-    on_runtime(async { serve(tokio::net::UnixStream::from_std(link)?, None, &mut None).await })
+    on_runtime(async {
+        serve(tokio::net::UnixStream::from_std(link)?, Groundwork::default(), &mut None).await
+    })
 }
 
 fn on_runtime(work: impl Future<Output = Result<()>>) -> Result<()> {
@@ -87,11 +95,10 @@ fn on_runtime(work: impl Future<Output = Result<()>>) -> Result<()> {
     done
 }
 
-/// Returns once the link has closed. A machine has `furnished` its image while it booted, and may have a `guest`
-/// from an earlier link.
+/// Returns once the link has closed. A machine may have a `guest` from an earlier link.
 async fn serve(
     transport: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    furnished: Option<Furnishing>,
+    groundwork: Groundwork,
     guest: &mut Option<Rc<Guest>>,
 ) -> Result<()> {
     let (link, mut incoming) = match Link::connect(transport, Side::Guest).await {
@@ -102,7 +109,7 @@ async fn serve(
     let Open::Setup(setup) = frame::receive(&mut first).await? else { bail!("the host sent no set-up") };
     let (ready, warnings) = match guest.take() {
         Some(earlier) => renew(&earlier, link, setup).map(|warnings| (earlier, warnings))?,
-        None => set_up(link, setup, furnished).await?,
+        None => set_up(link, setup, groundwork).await?,
     };
     let guest = guest.insert(ready);
     frame::send(&mut first, &warnings).await?;
@@ -123,17 +130,13 @@ fn renew(guest: &Guest, link: Link, mut setup: Setup) -> Result<Vec<String>> {
     if setup.pod.is_some() {
         pod::add_variables(&mut setup);
     }
-    guest.network.renew(link, &setup);
-    network::add_variables(&mut setup, guest.proxy);
+    guest.network.lead_to(link, &setup);
+    network::add_variables(&mut setup, guest.network.proxy);
     guest.processes.environment.replace(setup.environment);
     Ok(furnishing.warning.into_iter().collect())
 }
 
-async fn set_up(
-    link: Link,
-    mut setup: Setup,
-    furnished: Option<Furnishing>,
-) -> Result<(Rc<Guest>, Vec<String>)> {
+async fn set_up(link: Link, mut setup: Setup, groundwork: Groundwork) -> Result<(Rc<Guest>, Vec<String>)> {
     if let Some(volume) = setup.pod.clone() {
         pod::set_up(&volume, &mut setup)?;
     }
@@ -146,23 +149,24 @@ async fn set_up(
     }
     let mut furnishing = Furnishing::default();
     if let Some(image) = &setup.image {
-        furnishing = furnished.unwrap_or_else(Furnishing::common);
+        furnishing = groundwork.furnishing.unwrap_or_else(Furnishing::common);
         furnishing.add(image);
     }
-    let (network, proxy, mut warnings) = network::start(link, &setup).await?;
-    network::add_variables(&mut setup, proxy);
-    warnings.extend(furnishing.warning);
+    let network = match groundwork.network {
+        Some(network) => network,
+        None => network::start(setup.proxy_port, setup.confinement.is_some()).await?,
+    };
+    network.lead_to(link, &setup);
+    network::add_variables(&mut setup, network.proxy);
+    let mut warnings: Vec<_> = network.warning.get().cloned().into_iter().chain(furnishing.warning).collect();
     warnings.extend(executables::limit(&setup)?);
     let processes = Processes::start(setup)?;
     let (programs, jobs) = Default::default();
-    Ok((
-        Rc::new(Guest { processes, programs, jobs, network, proxy, furnished: furnishing.written }),
-        warnings,
-    ))
+    Ok((Rc::new(Guest { processes, programs, jobs, network, furnished: furnishing.written }), warnings))
 }
 
 async fn answer(mut stream: Stream, guest: Rc<Guest>) -> Result<()> {
-    let Guest { processes, programs, jobs, proxy, furnished, .. } = &*guest;
+    let Guest { processes, programs, jobs, network, furnished } = &*guest;
     match frame::receive(&mut stream).await? {
         Open::Setup(_) => bail!("the guest is already set up"),
         Open::Exec(command) => programs.run(command, stream, processes).await?,
@@ -194,7 +198,7 @@ async fn answer(mut stream: Stream, guest: Rc<Guest>) -> Result<()> {
             let source = processes.path(&source);
             tree::send(&mut stream, move |packer| tree::pack_copy(packer, &source)).await?
         }
-        Open::Agent(task) => task::run(task, stream, processes.clone(), *proxy).await?,
+        Open::Agent(task) => task::run(task, stream, processes.clone(), network.proxy).await?,
         Open::Quiesce => {
             processes.end_all().await;
             processes.flush().await;

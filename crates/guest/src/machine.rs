@@ -1,6 +1,7 @@
 //! The guest as the first process of a virtual machine. No image needs an init system of its own.
 
 pub(crate) mod modules;
+mod rehearsal;
 mod root;
 pub(crate) mod upkeep;
 
@@ -13,9 +14,10 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::{Resource, Rlimit};
 use rustix::system::RebootCommand;
 use rustix::time::{ClockId, Timespec};
-use wire::machine::{DISK, Machine, NO_LIFELINE, ON_IMAGE, REHEARSE};
+use wire::machine::{BOOTED, Machine, NO_LIFELINE, ON_IMAGE, REHEARSE};
 
 pub(crate) use self::root::{back_with_disk, make_read_only};
+use crate::Groundwork;
 use crate::door::Door;
 use crate::duplex::Duplex;
 use crate::furnishing::Furnishing;
@@ -35,6 +37,7 @@ pub(crate) fn main(transport: &str, more: &[String]) -> Result<()> {
 }
 
 fn run(transport: &str, more: &[String]) -> Result<()> {
+    println!("{BOOTED} {}", rustix::system::uname().release().to_string_lossy());
     root::enter(more.get(1).filter(|_| more[0] == ON_IMAGE))?;
     wire::network::raise_loopback(std::net::UdpSocket::bind("0.0.0.0:0")?.as_fd())
         .context("could not bring up the loopback device")?;
@@ -42,38 +45,27 @@ fn run(transport: &str, more: &[String]) -> Result<()> {
     rustix::process::setrlimit(Resource::Nofile, OPEN_FILES)?;
     // Commands are root here. Without this capability they can neither trace the guest nor borrow its link.
     rustix::thread::remove_capability_from_bounding_set(rustix::thread::CapabilitySet::SYS_PTRACE)?;
-    let furnished = Furnishing::common();
+    let furnishing = Some(Furnishing::common());
     let door = Door::new(transport)?;
-    println!("steading: booted Linux {}", rustix::system::uname().release().to_string_lossy());
     crate::on_runtime(async {
-        if more == [REHEARSE] {
-            let _ = tokio::task::spawn_blocking(rehearse).await;
+        if more == [REHEARSE]
+            && let Err(error) = rehearsal::run().await
+        {
+            eprintln!("steading: clones of this image will be slower to start: {error:#}");
         }
-        let mut guest = None;
+        let network = Some(crate::network::start(None, true).await?);
+        let (groundwork, mut guest) = (Groundwork { furnishing, network }, None);
         // A link that closes before any set-up was the host's look before it took a snapshot.
         while guest.is_none() {
             match door.open()? {
                 (NO_LIFELINE, link) => {
-                    crate::serve(Duplex::new(link)?, Some(furnished.clone()), &mut guest).await?
+                    crate::serve(Duplex::new(link)?, groundwork.clone(), &mut guest).await?
                 }
-                first => return door.serve_lifelines(Some(first), furnished, None).await,
+                first => return door.serve_lifelines(Some(first), groundwork, None).await,
             }
         }
         Ok(())
     })
-}
-
-/// Does once what every clone is about to do, so that they find it cached, and share it.
-fn rehearse() -> Result<()> {
-    let folder = Path::new(DISK).join("rehearsal");
-    fs_err::create_dir_all(folder.join("inner"))?;
-    fs_err::write(folder.join("inner/file"), "text")?;
-    let disk = fs_err::File::open(DISK)?;
-    rustix::fs::syncfs(&disk)?;
-    fs_err::remove_dir_all(folder)?;
-    let script = "for program in bash git ls; do $program --version; done";
-    std::process::Command::new("/bin/sh").args(["-c", script]).env("LANG", "C.UTF-8").output()?;
-    Ok(rustix::fs::syncfs(&disk)?)
 }
 
 /// For a machine that may have stood still, or be one of many.

@@ -1,7 +1,7 @@
 //! The sandbox's end of the network: a proxy port for programs that know of it, and names that resolve to
 //! loopback for those that do not. Either way the bytes go over the link, and nothing is decided here.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::collections::{HashMap, HashSet};
 use std::ffi::OsString;
 use std::io;
@@ -29,38 +29,37 @@ const ANSWER_SECONDS: u32 = 5;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 pub(crate) struct Network {
-    link: RefCell<Link>,
+    pub(crate) proxy: SocketAddr,
+    pub(crate) warning: OnceCell<String>,
+    link: RefCell<Option<Link>>,
     connections: Semaphore,
     addresses: RefCell<HashMap<String, Ipv4Addr>>,
     names: RefCell<HashMap<IpAddr, String>>,
     listening: RefCell<HashSet<SocketAddr>>,
 }
 
-/// Starts listening. Also returns the proxy's address, and warnings.
-pub(crate) async fn start(link: Link, setup: &Setup) -> Result<(Rc<Network>, SocketAddr, Vec<String>)> {
-    let (addresses, names, listening) = Default::default();
-    let network = Rc::new(Network {
-        link: link.into(),
-        connections: Semaphore::new(limits::CONNECTIONS),
-        addresses,
-        names,
-        listening,
-    });
-    let proxy = match setup.proxy_port {
-        Some(port) => (Ipv4Addr::LOCALHOST, port).into(),
+/// Starts listening. With a `proxy_port`, the broker itself listens there. Unless the network `is_own`, the usual
+/// ports would be the host's.
+pub(crate) async fn start(proxy_port: Option<u16>, is_own: bool) -> Result<Rc<Network>> {
+    let (proxy, listener) = match proxy_port {
+        Some(port) => ((Ipv4Addr::LOCALHOST, port).into(), None),
         None => {
             let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
-            let address = listener.local_addr()?;
-            spawn_local(network.clone().accept(listener, true));
-            address
+            (listener.local_addr()?, Some(listener))
         }
     };
-
-    // Without a network of our own, these ports would be the host's.
-    let captured =
-        if setup.confinement.is_some() { network.clone().capture(&setup.forwarded).await } else { Ok(()) };
-    let warning = |error| format!("programs that ignore proxy variables will have no network: {error}");
-    Ok((network, proxy, captured.err().map(warning).into_iter().collect()))
+    let (warning, link, addresses, names, listening) = Default::default();
+    let connections = Semaphore::new(limits::CONNECTIONS);
+    let network = Rc::new(Network { proxy, warning, link, connections, addresses, names, listening });
+    if let Some(listener) = listener {
+        spawn_local(network.clone().accept(listener, true));
+    }
+    if is_own && let Err(error) = network.clone().capture().await {
+        let _ = network
+            .warning
+            .set(format!("programs that ignore proxy variables will have no network: {error}"));
+    }
+    Ok(network)
 }
 
 pub(crate) fn add_variables(setup: &mut Setup, proxy: SocketAddr) {
@@ -120,14 +119,10 @@ async fn next_client(listener: &TcpListener) -> TcpStream {
 }
 
 impl Network {
-    /// For a machine that a new host has taken over.
-    pub(crate) fn renew(self: &Rc<Self>, link: Link, setup: &Setup) {
-        self.link.replace(link);
-        self.forward(&setup.forwarded);
-    }
-
-    fn forward(self: &Rc<Self>, forwarded: &[(String, SocketAddr)]) {
-        for (host, address) in forwarded {
+    /// A machine may be taken over by one host after another.
+    pub(crate) fn lead_to(self: &Rc<Self>, link: Link, setup: &Setup) {
+        self.link.replace(Some(link));
+        for (host, address) in setup.forwarded.iter().filter(|_| setup.confinement.is_some()) {
             self.names.borrow_mut().entry(address.ip()).or_insert(host.clone());
             self.listen(*address);
         }
@@ -135,11 +130,10 @@ impl Network {
 
     async fn dial(&self, dial: &Dial) -> io::Result<Stream> {
         let link = self.link.borrow().clone();
-        link.request(dial).await
+        link.ok_or(io::ErrorKind::NotConnected)?.request(dial).await
     }
 
-    async fn capture(self: Rc<Self>, forwarded: &[(String, SocketAddr)]) -> io::Result<()> {
-        self.forward(forwarded);
+    async fn capture(self: Rc<Self>) -> io::Result<()> {
         for port in [80, 443] {
             spawn_local(self.clone().accept(TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).await?, false));
         }

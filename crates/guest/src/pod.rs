@@ -17,6 +17,7 @@ use wire::machine::{DISK, NO_LIFELINE};
 use wire::pod::Volume;
 use wire::system::IMAGE_HOME;
 
+use crate::Groundwork;
 use crate::dial::pass;
 use crate::door::Door;
 use crate::furnishing::Furnishing;
@@ -36,7 +37,8 @@ pub(crate) fn main(patience_seconds: &str) -> Result<()> {
     let door = Door::Socket(UnixListener::bind_addr(&SocketAddr::from_abstract_name(DOOR)?)?);
     withdraw().context("could not close the pod's network")?;
     let patience = Duration::from_secs(patience_seconds.parse()?);
-    crate::on_runtime(door.serve_lifelines(None, Furnishing::common(), Some(patience)))
+    let groundwork = Groundwork { furnishing: Some(Furnishing::common()), network: None };
+    crate::on_runtime(door.serve_lifelines(None, groundwork, Some(patience)))
 }
 
 fn withdraw() -> Result<()> {

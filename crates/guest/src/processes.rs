@@ -6,21 +6,20 @@ use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use agent::Ending;
-use rustix::process::{Pid, Resource, Rlimit, Signal, WaitOptions};
+use rustix::process::{Pid, Signal, WaitOptions};
 use tokio::net::unix::pipe;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Notify, oneshot};
+use wire::Setup;
 use wire::process::Exit;
-use wire::{Confinement, Setup};
 
 use crate::machine::upkeep::Upkeep;
+use crate::program::Program;
 use crate::watchdog;
 
 /// A process that is stuck in the kernel cannot be killed, and is not waited for longer.
@@ -72,10 +71,8 @@ impl Processes {
                 reaper.reap();
             }
         });
-        if let Some(mut limits) = processes.setup.confinement {
-            // A machine's own kernel holds it to its memory.
-            limits.memory_bytes = in_machine.map_or(limits.memory_bytes, |_| u64::MAX);
-            tokio::task::spawn_local(watchdog::watch(processes.clone(), limits));
+        if let Some(limits) = processes.setup.confinement {
+            tokio::task::spawn_local(watchdog::watch(processes.clone(), limits, in_machine.is_some()));
         }
         Ok(processes)
     }
@@ -92,21 +89,20 @@ impl Processes {
         }
     }
 
-    /// A command with the sandbox's environment and limits, in a session of its own.
-    pub(crate) fn command(&self, program: impl AsRef<OsStr>) -> Command {
-        let mut command = Command::new(program);
-        command.env_clear().envs(self.environment.borrow().iter().map(|(key, value)| (key, value)));
-        command.current_dir(&self.setup.directory);
-        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
-        let confinement = self.setup.confinement.filter(|_| self.upkeep.is_none());
-        // SAFETY: the closure only makes system calls; it neither allocates nor takes a lock.
-        unsafe { command.pre_exec(move || detach(confinement)) };
-        command
+    /// One with the sandbox's environment.
+    pub(crate) fn program(&self, words: impl IntoIterator<Item = impl Into<OsString>>) -> Program {
+        Program {
+            words: words.into_iter().map(Into::into).collect(),
+            variables: self.environment.borrow().iter().cloned().collect(),
+            directory: self.setup.directory.clone().into(),
+            ..Program::default()
+        }
     }
 
-    /// Takes the command so that its ends of any pipes are closed here.
-    pub(crate) fn spawn(&self, mut command: Command) -> io::Result<Child> {
-        let pid = Pid::from_child(&command.spawn()?);
+    /// Takes the program so that its ends of any pipes are closed here.
+    pub(crate) fn spawn(&self, program: Program) -> io::Result<Child> {
+        let pid = program.start(self.setup.confinement.filter(|_| self.upkeep.is_none()))?;
+        self.upkeep.iter().for_each(Upkeep::keep_flushing);
         let (sender, ending) = oneshot::channel();
         self.waiting.borrow_mut().insert(pid, Waiter { ending: sender, limit: None });
         self.started.notify_one();
@@ -117,6 +113,13 @@ impl Processes {
     pub(crate) async fn flush(&self) {
         if let Some(upkeep) = &self.upkeep {
             upkeep.flush().await;
+        }
+    }
+
+    /// The same. A program may start meanwhile, but its output waits.
+    pub(crate) async fn flush_delivery(&self) {
+        if let Some(upkeep) = &self.upkeep {
+            upkeep.flush_delivery().await;
         }
     }
 
@@ -190,25 +193,4 @@ pub(crate) fn output_pipe() -> io::Result<(pipe::Receiver, OwnedFd)> {
 pub(crate) fn input_pipe() -> io::Result<(OwnedFd, pipe::Sender)> {
     let (reader, writer) = io::pipe()?;
     Ok((reader.into(), pipe::Sender::from_owned_fd(writer.into())?))
-}
-
-fn detach(confinement: Option<Confinement>) -> io::Result<()> {
-    rustix::process::setsid()?;
-    // A signal that was ignored when steading started, as under `nohup`, would stay ignored.
-    for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM] {
-        // SAFETY: restoring the default action installs no handler.
-        unsafe { libc::signal(signal, libc::SIG_DFL) };
-    }
-    let Some(limits) = confinement else { return Ok(()) };
-    let capped = |resource, value: u64| {
-        let maximum = rustix::process::getrlimit(resource).maximum;
-        Rlimit { current: Some(maximum.map_or(value, |maximum| maximum.min(value))), maximum }
-    };
-    let processes = capped(Resource::Nproc, limits.processes);
-    rustix::process::setrlimit(Resource::Nproc, Rlimit { maximum: processes.current, ..processes })?;
-    // Soft, because sanitizers reserve terabytes that they never use. The watchdog is the hard limit.
-    rustix::process::setrlimit(Resource::Data, capped(Resource::Data, limits.memory_bytes))?;
-    // A crash would otherwise be handed to the host's core dump service.
-    rustix::process::setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })?;
-    Ok(())
 }

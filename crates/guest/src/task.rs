@@ -74,15 +74,13 @@ fn find_shell(processes: &Processes) -> PathBuf {
 
 fn start_job(processes: &Processes, shell: &Path, script: &str, directory: &Path) -> io::Result<Job> {
     let (output, writer) = output_pipe()?;
-    let mut command = processes.command(shell);
-    command
-        .current_dir(directory)
-        .env("PWD", directory)
-        .args(["-c", "--", script])
-        .stdout(writer.try_clone()?)
-        .stderr(writer);
+    let mut program = processes.program([shell.as_os_str(), "-c".as_ref(), "--".as_ref(), script.as_ref()]);
+    program.move_to(directory);
+    (program.output, program.errors) = (Some(writer.try_clone()?), Some(writer));
     // Nobody can answer an editor or a pager, and colours only cost tokens.
-    command.envs([("TERM", "dumb"), ("NO_COLOR", "1"), ("PAGER", "cat"), ("GIT_EDITOR", "true")]);
-    let child = processes.spawn(command)?;
+    for (name, value) in [("TERM", "dumb"), ("NO_COLOR", "1"), ("PAGER", "cat"), ("GIT_EDITOR", "true")] {
+        program.set(name, value);
+    }
+    let child = processes.spawn(program)?;
     Ok(Job { pid: child.pid, output, exit: Box::pin(child.wait()) })
 }

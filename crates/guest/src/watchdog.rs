@@ -58,7 +58,7 @@ pub(crate) fn activity() -> (Vec<String>, u64) {
 }
 
 /// Costs nothing while no command runs.
-pub(crate) async fn watch(processes: Rc<Processes>, limits: Confinement) {
+pub(crate) async fn watch(processes: Rc<Processes>, limits: Confinement, is_machine: bool) {
     loop {
         processes.started.notified().await;
         let (mut pause, mut before) = (PERIOD, None);
@@ -71,11 +71,22 @@ pub(crate) async fn watch(processes: Rc<Processes>, limits: Confinement) {
                 break;
             }
             let began = Instant::now();
-            let load = enforce(&processes, limits);
+            let load =
+                if is_machine { enforce_in_machine(&processes, limits) } else { enforce(&processes, limits) };
             let is_still = load.is_some() && std::mem::replace(&mut before, load) == load;
             pause = if is_still { LONGEST_PERIOD.min(pause * 2) } else { PERIOD }.max(began.elapsed() * DUTY);
         }
     }
+}
+
+/// Its own kernel holds it to its memory, and counts its threads. Returns that count, and the latest one's id.
+fn enforce_in_machine(processes: &Processes, limits: Confinement) -> Option<(u64, u64)> {
+    let load = std::fs::read_to_string("/proc/loadavg").unwrap_or_default();
+    let counts = load.trim_end().split_once('/').and_then(|(_, counts)| counts.split_once(' '));
+    let counts = counts.and_then(|(threads, latest)| threads.parse().ok().zip(latest.parse().ok()));
+    counts
+        .filter(|(threads, _)| *threads <= limits.processes)
+        .or_else(|| enforce(processes, Confinement { memory_bytes: u64::MAX, ..limits }))
 }
 
 /// Returns how many threads there are and how much time they have had, unless it has killed them.

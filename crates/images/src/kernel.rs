@@ -13,13 +13,12 @@ use crate::Progress;
 use crate::modules::Modules;
 use crate::workshop::Workshop;
 
-/// Those that are not built in lead to the disks, the link and the return of memory.
+/// Those that are not built in lead to the disks and the link.
 const BOOT_MODULES: &[&str] = &[
     "virtio_mmio",
     "virtio_blk",
     "virtio_console",
     "vmw_vsock_virtio_transport",
-    "virtio_balloon",
     "crc32c_generic",
     "ext4",
     "overlay",

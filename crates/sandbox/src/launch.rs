@@ -52,6 +52,16 @@ struct Child {
 }
 
 impl Prepared {
+    /// A machine goes on starting for as long as `work` takes.
+    pub async fn meanwhile<T: Send + 'static>(
+        &mut self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T> {
+        let Preparation::Machine(booting) = &mut self.0 else { return Ok(work()) };
+        let booting = booting.then(|()| std::future::pending());
+        tokio::select! { biased; never = booting => never, done = tokio::task::spawn_blocking(work) => Ok(done?) }
+    }
+
     /// Starts the back end, without waiting for the guest. Fails with [`NoOverlays`] where they cannot be mounted.
     pub fn launch(self, spec: &Spec) -> Result<Launched> {
         let child = match self.0 {
@@ -128,26 +138,31 @@ impl Spec {
         if self.backend.isolates() { bwrap::guest_command(self) } else { own() }
     }
 
-    /// Returns the guest's warnings.
-    async fn set_up(&self, link: &Link, listener: Option<&TcpListener>) -> Result<Vec<String>> {
-        let setup = Setup {
+    /// All that can be known before the guest answers.
+    fn setup(&self) -> Setup {
+        Setup {
             environment: environment::variables(self),
             directory: self.directory.clone().into(),
             confinement: self.backend.isolates().then_some(self.limits),
             forwarded: self.network.forwarded.clone(),
-            proxy_port: listener.map(TcpListener::local_addr).transpose()?.map(|address| address.port()),
+            proxy_port: None,
             guest: self.guest_command(),
             image: self.has_image().then(|| image::setup(self)),
-            machine: self.backend.is_vm().then(|| vm::identity(self)).transpose()?,
+            machine: None,
             pod: self.pod.as_ref().map(|_| Volume { folders: self.folders(), has_home: self.is_lasting }),
             executables: self.executables.clone(),
-        };
-        Ok(frame::receive(&mut link.request(&Open::Setup(setup)).await?).await?)
+        }
     }
 }
 
 impl Launched {
     pub async fn connect(self, spec: &Spec) -> Result<Sandbox> {
+        self.connect_and(spec, |_| {}).await
+    }
+
+    /// What `begin` sends is on its way while the guest sets itself up.
+    pub async fn connect_and(self, spec: &Spec, begin: impl FnOnce(&Link)) -> Result<Sandbox> {
+        let mut setup = spec.setup();
         let (mut body, connected) = match self.0 {
             Starting::Child(Child { process, socket, report, listener }) => {
                 let connected = in_time(shake_hands(socket, report, listener)).await;
@@ -169,7 +184,12 @@ impl Launched {
         };
         let setting_up = async {
             let (link, incoming, listener) = connected?;
-            let warnings = spec.set_up(&link, listener.as_ref()).await?;
+            let address = listener.as_ref().map(TcpListener::local_addr).transpose()?;
+            setup.proxy_port = address.map(|address| address.port());
+            setup.machine = spec.backend.is_vm().then(|| vm::identity(spec)).transpose()?;
+            let mut answer = link.request(&Open::Setup(setup)).await?;
+            begin(&link);
+            let warnings = frame::receive(&mut answer).await?;
             Ok((link, (incoming, listener), warnings))
         };
         match in_time(setting_up).await {

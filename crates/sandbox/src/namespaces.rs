@@ -11,9 +11,8 @@ use rustix::fs::{Mode, OFlags};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags};
 use tokio::net::TcpListener;
+use vfork::{Descriptors, in_child};
 use wire::network::{add_name_server_address, raise_loopback};
-
-use crate::spawn::{Descriptors, in_child};
 
 const BACKLOG: i32 = 1024;
 

@@ -1,10 +1,7 @@
-//! Starting a process that has work to do before `exec`. The standard library would fork, which copies
-//! the page tables of a process with threads, and costs more than all that work.
+//! The processes that back ends start: in a session of their own, and with nothing of ours.
 
-use std::cell::Cell;
-use std::ffi::{CString, OsStr, c_int, c_void};
+use std::ffi::{CString, OsStr, OsString};
 use std::io::{self, PipeReader, Read};
-use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::ExitStatusExt;
@@ -14,14 +11,13 @@ use std::process::ExitStatus;
 use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions};
 use tokio::io::unix::AsyncFd;
 use tokio::net::unix::pipe;
+use vfork::{Descriptors, Words, in_child};
 
 use crate::tether::Tether;
 
-const STACK_BYTES: usize = 64 << 10;
-
 /// A program and its arguments. It gets an empty environment.
 pub(crate) struct CommandLine {
-    words: Vec<Vec<u8>>,
+    words: Vec<OsString>,
     /// For a program that would not end by itself if we died.
     pub(crate) is_tethered: bool,
 }
@@ -36,11 +32,11 @@ pub(crate) struct Process {
 
 impl CommandLine {
     pub(crate) fn new(program: &Path) -> Self {
-        Self { words: vec![program.as_os_str().as_bytes().to_vec()], is_tethered: false }
+        Self { words: vec![program.into()], is_tethered: false }
     }
 
     pub(crate) fn arg(&mut self, argument: impl AsRef<OsStr>) -> &mut Self {
-        self.words.push(argument.as_ref().as_bytes().to_vec());
+        self.words.push(argument.as_ref().into());
         self
     }
 
@@ -83,9 +79,8 @@ impl CommandLine {
         input: BorrowedFd<'_>,
         prepare: &dyn Fn() -> io::Result<()>,
     ) -> io::Result<(Pid, PipeReader, Option<Tether>)> {
-        let words =
-            self.words.iter().map(|word| CString::new(word.as_slice())).collect::<Result<Vec<_>, _>>()?;
-        let arguments: Vec<_> = words.iter().map(|word| word.as_ptr()).chain([std::ptr::null()]).collect();
+        let (program, arguments) = (CString::new(self.words[0].as_bytes())?, Words::new(&self.words)?);
+        let variables = Words::new([""; 0])?;
         let ((errors, complaints), tether) = (io::pipe()?, self.is_tethered.then(Tether::new).transpose()?);
         let start = || {
             // Its own session keeps it from the terminal, and the terminal's Ctrl-C for us to handle.
@@ -100,9 +95,7 @@ impl CommandLine {
             // SAFETY: the call takes no pointers, and only marks descriptors to be closed by exec.
             unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
             prepare()?;
-            // SAFETY: both lists end with a null pointer, and outlive the call.
-            unsafe { libc::execve(arguments[0], arguments.as_ptr(), [std::ptr::null()].as_ptr()) };
-            Err(io::Error::last_os_error())
+            Err(vfork::execute(&program, &arguments, &variables))
         };
         // SAFETY: `start` only makes system calls, and the caller answers for `prepare`.
         Ok((unsafe { in_child(Descriptors::Copied, &start) }?, errors, tether))
@@ -131,55 +124,4 @@ impl Drop for Process {
     fn drop(&mut self) {
         let _ = rustix::process::waitpid(Some(self.pid), WaitOptions::NOHANG);
     }
-}
-
-/// For a process that shares our memory.
-pub(crate) struct Stack(Box<[MaybeUninit<Cell<u128>>]>);
-
-impl Stack {
-    pub(crate) fn new() -> Self {
-        Self(Box::new_uninit_slice(STACK_BYTES / size_of::<u128>()))
-    }
-
-    pub(crate) fn top(&self) -> *mut c_void {
-        self.0.as_ptr_range().end.cast_mut().cast()
-    }
-}
-
-#[derive(Clone, Copy)]
-pub(crate) enum Descriptors {
-    Copied = 0,
-    /// What the child opens is ours.
-    Shared = libc::CLONE_FILES as isize,
-}
-
-/// Runs `work` in a new process that shares our memory, and returns once that has ended or called `exec`.
-/// Unless `work` failed, the caller must wait for the process.
-///
-/// # Safety
-/// `work` may only make system calls. It must not allocate, take a lock or panic.
-pub(crate) unsafe fn in_child(
-    descriptors: Descriptors,
-    work: &dyn Fn() -> io::Result<()>,
-) -> io::Result<Pid> {
-    type Job<'a> = (&'a dyn Fn() -> io::Result<()>, io::Result<()>);
-    extern "C" fn run(job: *mut c_void) -> c_int {
-        // SAFETY: it points to the job below, whose thread is suspended for as long as this runs.
-        let (work, outcome) = unsafe { &mut *job.cast::<Job<'_>>() };
-        *outcome = work();
-        0
-    }
-    let mut job: Job<'_> = (work, Ok(()));
-    let stack = Stack::new();
-    // SAFETY: the stack is aligned and unused, and with CLONE_VFORK both it and the job outlive the child's use.
-    let pid = unsafe {
-        libc::clone(
-            run,
-            stack.top(),
-            libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD | descriptors as c_int,
-            (&raw mut job).cast(),
-        )
-    };
-    let pid = Pid::from_raw(pid.max(0)).ok_or_else(io::Error::last_os_error)?;
-    job.1.inspect_err(|_| _ = rustix::process::waitpid(Some(pid), WaitOptions::empty())).map(|()| pid)
 }

@@ -9,8 +9,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
 use rustix::process::{Pid, Signal, WaitOptions};
-
-use crate::spawn::Stack;
+use vfork::Stack;
 
 /// The group is killed when this is dropped, or we die, unless it has been released.
 pub(crate) struct Tether {
@@ -23,7 +22,7 @@ pub(crate) struct Tether {
 impl Tether {
     pub(crate) fn new() -> io::Result<Self> {
         let (watched, held) = io::pipe()?;
-        Ok(Self { watched, held: Some(held), keeper: Cell::new(None), stack: Stack::new() })
+        Ok(Self { watched, held: Some(held), keeper: Cell::new(None), stack: Stack::default() })
     }
 
     /// Ties the calling process's group.

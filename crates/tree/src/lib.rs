@@ -9,5 +9,5 @@ mod unpack;
 pub use crate::compression::decompressed;
 pub use crate::copy::{Git, pack_copy, target_of, unpack_copy};
 pub use crate::pack::Packer;
-pub use crate::transfer::{Chunks, TooMuch, receive, send};
+pub use crate::transfer::{Chunks, Fill, TooMuch, receive, send};
 pub use crate::unpack::{Tree, name_of};

@@ -33,10 +33,12 @@ impl Write for Chunks {
     }
 }
 
-pub async fn send(
-    stream: &mut Stream,
-    fill: impl FnOnce(&mut Packer<BufWriter<Chunks>>) -> Result<()> + Send + 'static,
-) -> Result<()> {
+/// Adds the files of a stream.
+pub trait Fill: FnOnce(&mut Packer<BufWriter<Chunks>>) -> Result<()> + Send + 'static {}
+
+impl<F: FnOnce(&mut Packer<BufWriter<Chunks>>) -> Result<()> + Send + 'static> Fill for F {}
+
+pub async fn send(stream: &mut Stream, fill: impl Fill) -> Result<()> {
     let (sender, mut chunks) = mpsc::channel(QUEUED_CHUNKS);
     let packing = spawn_blocking(move || {
         let mut packer = Packer::new(BufWriter::with_capacity(CHUNK_BYTES, Chunks(sender)));

@@ -39,7 +39,7 @@ pub fn name_of(path: &Path) -> Result<PathBuf> {
 impl Tree {
     pub fn at(root: &Path) -> Result<Self> {
         let root = fs_err::File::open(root)?.into_file().into();
-        Ok(Self { root, recent: None, folder_times: Vec::new(), buffer: vec![0; BUFFER_BYTES], prefix: "" })
+        Ok(Self { root, recent: None, folder_times: Vec::new(), buffer: Vec::new(), prefix: "" })
     }
 
     /// For a stream whose hard links name their files with this in front. No symlink is then followed at all.
@@ -137,6 +137,7 @@ impl Tree {
                 let mut file =
                     File::from(replacing(&folder, leaf, || fs::openat(&folder, leaf, flags, mode))?);
                 let mut left = entry.size();
+                self.buffer.resize(self.buffer.len().max(BUFFER_BYTES.min(left as usize)), 0);
                 while left > 0 {
                     let length = entry.read(&mut self.buffer)?;
                     ensure!(length > 0, "the archive ends in the middle of it");

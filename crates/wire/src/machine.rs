@@ -25,6 +25,8 @@ pub const REHEARSE: &str = "rehearse";
 /// Or this, and the id of the image. What a machine has changed in another image does not fit this one.
 pub const ON_IMAGE: &str = "on";
 pub const MODPROBE_COMMAND: &str = "modprobe";
+/// How the guest's first line on the console starts.
+pub const BOOTED: &str = "steading: booted Linux";
 pub const VSOCK_PORT: u32 = 1024;
 /// A connection there starts with eight bytes: these if it is the link, or else the number of a lifeline.
 pub const NO_LIFELINE: u64 = 0;
@@ -43,7 +45,8 @@ pub struct Machine {
     pub folders: Vec<OsString>,
 }
 
-/// Then a tar stream from the host, which the guest answers with an [`crate::Ack`].
+/// Then a tar stream from the host, which the guest answers with an [`crate::Ack`] once the files are in place, and
+/// with another once they are on its disk.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Delivery {
     pub read_only: Vec<OsString>,

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use anyhow::{Result, anyhow, ensure};
 use sandbox::{Access, Mount};
 use wire::checkpoint::Stamp;
-use wire::link::Link;
+use wire::link::{Link, Stream};
 use wire::machine::{Delivery, Stamps};
 use wire::{Ack, Open, frame, limits};
 
@@ -28,11 +28,26 @@ impl Parcel {
     }
 }
 
+/// Files that are in place in the guest, but perhaps not on its disk yet.
+#[must_use]
+pub struct Delivered(Stream);
+
+impl Delivered {
+    async fn on_disk(mut self) -> Result<()> {
+        hear_ack(&mut self.0).await
+    }
+}
+
+/// Also gives the manifest the stamps that the files have in the guest.
+pub async fn deliver(link: &Link, parcels: Vec<Parcel>, manifest: &mut Manifest) -> Result<Delivered> {
+    let delivered = place_parcels(link, parcels).await?;
+    restamp(link, manifest).await.map(|()| delivered)
+}
+
 impl Storage {
-    /// Only then is the manifest saved, with the stamps that the files have in the guest.
-    pub async fn deliver(&self, link: &Link, parcels: Vec<Parcel>, manifest: &mut Manifest) -> Result<()> {
-        send_parcels(link, parcels).await?;
-        restamp(link, manifest).await?;
+    /// Once the manifest is saved, a missing file is taken for a deleted one, even after a crash.
+    pub async fn secure(&self, delivered: Delivered, manifest: &Manifest) -> Result<()> {
+        delivered.on_disk().await?;
         self.save_manifest(manifest)
     }
 
@@ -46,12 +61,16 @@ impl Storage {
     }
 }
 
-pub async fn send_parcels(link: &Link, mut parcels: Vec<Parcel>) -> Result<()> {
+pub async fn send_parcels(link: &Link, parcels: Vec<Parcel>) -> Result<()> {
+    place_parcels(link, parcels).await?.on_disk().await
+}
+
+async fn place_parcels(link: &Link, mut parcels: Vec<Parcel>) -> Result<Delivered> {
     parcels.sort_by(|a, b| a.mount.target.cmp(&b.mount.target));
     let read_only =
         parcels.iter().map(|parcel| &parcel.mount).filter(|mount| mount.access == Access::ReadOnly);
     let read_only = read_only.map(|mount| mount.target.clone().into()).collect();
-    send_files(link, read_only, move |packer| {
+    place_files(link, read_only, move |packer| {
         let mut parcels = parcels.iter();
         parcels.try_for_each(|Parcel { mount, hidden }| {
             packer.add(&mount.source, &mount.target, &|path, _| !hidden.contains(path))
@@ -60,15 +79,19 @@ pub async fn send_parcels(link: &Link, mut parcels: Vec<Parcel>) -> Result<()> {
     .await
 }
 
+pub async fn send_files(link: &Link, fill: impl tree::Fill) -> Result<()> {
+    place_files(link, Vec::new(), fill).await?.on_disk().await
+}
+
 /// The paths in `read_only` are made so once all has arrived.
-pub async fn send_files(
-    link: &Link,
-    read_only: Vec<OsString>,
-    fill: impl FnOnce(&mut tree::Packer<std::io::BufWriter<tree::Chunks>>) -> Result<()> + Send + 'static,
-) -> Result<()> {
+async fn place_files(link: &Link, read_only: Vec<OsString>, fill: impl tree::Fill) -> Result<Delivered> {
     let mut stream = patiently(link.request(&Open::Deliver(Delivery { read_only }))).await?;
     tree::send(&mut stream, fill).await?;
-    patiently(frame::receive::<Ack>(&mut stream)).await?.map_err(|reason| anyhow!("{reason:.300}"))
+    hear_ack(&mut stream).await.map(|()| Delivered(stream))
+}
+
+async fn hear_ack(stream: &mut Stream) -> Result<()> {
+    patiently(frame::receive::<Ack>(stream)).await?.map_err(|reason| anyhow!("{reason:.300}"))
 }
 
 async fn restamp(link: &Link, manifest: &mut Manifest) -> Result<()> {

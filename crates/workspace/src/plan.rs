@@ -19,7 +19,7 @@ use crate::manifest::{Manifest, Source};
 use crate::project::{locate, relative_to};
 use crate::repository::{Listing, Repository};
 use crate::scan::{Contents, Scan};
-use crate::{Checkpoint, Parcel, Project, Storage, dependencies, in_place, restore};
+use crate::{Checkpoint, Delivered, Parcel, Project, Storage, dependencies, in_place, restore};
 
 pub(crate) const OBJECTS_INSIDE: &str = "/run/steading/objects";
 /// Fewer files than this are not worth handing to another thread.
@@ -71,6 +71,8 @@ pub struct Filled {
     pub to_install: Vec<String>,
     /// For a virtual machine: what is still to be delivered.
     pub parcels: Vec<Parcel>,
+    /// Once that is done.
+    pub delivered: Option<Delivered>,
 }
 
 enum Placed {
@@ -310,6 +312,7 @@ impl Plan {
             warnings,
             to_install,
             parcels,
+            delivered: None,
         })
     }
 

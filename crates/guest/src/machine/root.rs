@@ -23,7 +23,7 @@ pub(super) fn enter(image: Option<&String>) -> Result<()> {
     let shared = |label, target: &str| attach_with(disk(label)?, target, "ext4", MountFlags::RDONLY, c"");
     shared(IMAGE_LABEL, "/image")?;
     // The host made it sparse, so its tables are zero already.
-    attach(disk(OWN_LABEL)?, "/own", "ext4", c"noinit_itable")?;
+    attach(disk(OWN_LABEL)?, "/own", "ext4", c"noinit_itable,no_prefetch_block_bitmaps")?;
     image.map_or(Ok(()), |image| keep_only_homes_unless_on(image))?;
     for folder in ["/own/upper", "/own/work"] {
         fs_err::create_dir_all(folder)?;
@@ -74,10 +74,14 @@ fn keep_only_homes_unless_on(image: &str) -> Result<()> {
 }
 
 pub(crate) fn back_with_disk(folder: &Path) -> Result<()> {
-    // Flat, so that no folder's content shows in another.
-    let source = format!("{DISK}/{}", wire::system::flat_name(folder));
+    let source = place_on_disk(folder);
     fs_err::create_dir_all(&source)?;
     bind(source, folder)
+}
+
+/// Flat, so that no folder's content shows in another.
+pub(super) fn place_on_disk(folder: &Path) -> PathBuf {
+    Path::new(DISK).join(wire::system::flat_name(folder))
 }
 
 pub(crate) fn make_read_only(path: &Path) -> Result<()> {

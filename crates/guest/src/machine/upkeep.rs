@@ -7,6 +7,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use tokio::sync::Mutex;
 use wire::machine::DISK;
 
 const FLUSH_PERIOD: Duration = Duration::from_millis(200);
@@ -15,6 +16,8 @@ const DUTY: u32 = 10;
 const HEAD_START: Duration = Duration::from_secs(10);
 /// Output waits no longer for a flush.
 const OUTPUT_DELAY: Duration = Duration::from_millis(500);
+/// Its driver begins by going through all free memory, which would slow a start.
+const BALLOON_DELAY: Duration = Duration::from_secs(5);
 const IDLE_PERIOD: Duration = Duration::from_secs(30);
 /// A machine with fewer page faults and disk transfers than this in a period is idle.
 const IDLE_EVENTS: u64 = 2000;
@@ -27,30 +30,50 @@ pub(crate) struct Upkeep {
     /// When flushing is next within its share of the time.
     affordable: Cell<Instant>,
     memory_kills: Cell<u64>,
+    is_flushing: Cell<bool>,
+    /// Held while a delivery is flushed, which another flush would only slow.
+    delivery: Mutex<()>,
 }
 
 impl Upkeep {
     pub(crate) fn start(memory_bytes: u64) -> std::io::Result<Rc<Self>> {
         let (disk, affordable) = (Arc::new(File::open(DISK)?), Cell::new(Instant::now()));
-        let upkeep = Rc::new(Self { disk, memory_bytes, affordable, memory_kills: Cell::new(0) });
-        let flusher = upkeep.clone();
-        tokio::task::spawn_local(async move {
-            loop {
-                tokio::time::sleep(FLUSH_PERIOD).await;
-                flusher.flush_if_affordable().await;
-            }
-        });
+        let (memory_kills, is_flushing, delivery) = Default::default();
         tokio::task::spawn_local(release_idle_memory());
-        Ok(upkeep)
+        Ok(Rc::new(Self { disk, memory_bytes, affordable, memory_kills, is_flushing, delivery }))
+    }
+
+    /// For once a program has started. What the guest itself writes, it flushes when it is done.
+    pub(crate) fn keep_flushing(self: &Rc<Self>) {
+        if !self.is_flushing.replace(true) {
+            let flusher = self.clone();
+            tokio::task::spawn_local(async move {
+                loop {
+                    tokio::time::sleep(FLUSH_PERIOD).await;
+                    flusher.flush_if_affordable().await;
+                }
+            });
+        }
     }
 
     pub(crate) async fn flush(&self) {
+        drop(self.delivery.lock().await);
+        self.sync().await;
+    }
+
+    pub(crate) async fn flush_delivery(&self) {
+        let _turn = self.delivery.lock().await;
+        self.sync().await;
+    }
+
+    async fn sync(&self) {
         let (disk, began) = (self.disk.clone(), Instant::now());
         let _ = tokio::task::spawn_blocking(move || rustix::fs::syncfs(&disk)).await;
         self.affordable.set(self.affordable.get().max(began) + began.elapsed() * DUTY);
     }
 
     pub(crate) async fn flush_before_output(self: &Rc<Self>) {
+        drop(self.delivery.lock().await);
         let upkeep = self.clone();
         let flushing = tokio::task::spawn_local(async move { upkeep.flush_if_affordable().await });
         if tokio::time::timeout(OUTPUT_DELAY, flushing).await.is_err() {
@@ -77,8 +100,11 @@ impl Upkeep {
     }
 }
 
-/// The kernel reports free pages to the host by itself, but would keep its caches for ever.
+/// With the balloon's driver, the kernel reports free pages to the host, but would keep its caches for ever.
 async fn release_idle_memory() {
+    tokio::time::sleep(BALLOON_DELAY).await;
+    // It may be built in.
+    let _ = tokio::task::spawn_blocking(|| super::modules::modprobe(&["virtio_balloon".into()])).await;
     let (mut before, mut was_idle) = (0, true);
     loop {
         tokio::time::sleep(IDLE_PERIOD).await;

@@ -14,6 +14,8 @@ pub const FIRECRACKER_SHA256: &str = "382a02a869e4d6d5cb14c40577f9545e8458021ea8
 pub const FIRECRACKER_ENDING: &str = "-x86_64";
 
 pub(super) const KERNEL_ARGUMENTS: &str = "console=ttyS0 pci=off initcall_blacklist=pci_arch_init no_timer_check i8042.noaux i8042.nomux i8042.dumbkbd swiotlb=noforce";
+/// Each restore raises an ACPI event, which is slow to interpret and of use only to programs that run already.
+pub(super) const NO_RESTORE_EVENT: &str = "initcall_blacklist=ged_driver_init";
 /// How a guest ends its VMM: by the keyboard controller's reset, or by a triple fault.
 pub(super) const FIRECRACKER_REBOOT: &str = "reboot=k";
 pub(super) const QEMU_REBOOT: &str = "reboot=t";

@@ -65,7 +65,8 @@ pub fn create_from(
 pub(super) fn create_blank(account: &Account, disk: &Path, bytes: u64) -> Result<()> {
     let draft = draft(disk, bytes)?;
     let sparse = "lazy_itable_init=1,lazy_journal_init=1,num_backup_sb=0,packed_meta_blocks=1";
-    format(account, &draft, &["-L", OWN_LABEL, "-O", "sparse_super2", "-E", sparse], &[])?;
+    // With many groups of blocks as one, a new folder does not start on a group that must first be set up.
+    format(account, &draft, &["-L", OWN_LABEL, "-O", "sparse_super2", "-G", "1024", "-E", sparse], &[])?;
     Ok(draft.persist(disk)?)
 }
 

@@ -2,7 +2,7 @@
 
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use diagnostic::problem;
@@ -25,7 +25,8 @@ use crate::{Access, Account, Mount};
 const LEAST_VERSION: [u32; 3] = [1, 16, 1];
 pub(super) const BOOT_TIMEOUT: Duration = Duration::from_secs(30);
 const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(120);
-const RETRY_PAUSE: Duration = Duration::from_millis(2);
+/// Asking again and again would slow what is waited for, so a pause is one part in this many of the wait so far.
+const PAUSE_SHARE: u32 = 16;
 const ANSWER_BYTES: usize = 16 << 10;
 
 /// The one folder that Firecracker can write to.
@@ -86,12 +87,12 @@ pub(super) fn boot(
     }
     let cache = if plan.spec.is_lasting { "Writeback" } else { "Unsafe" };
     let drive = |(n, path): (usize, &str)| json!({ "drive_id": format!("d{n}"), "path_on_host": path, "is_root_device": false, "is_read_only": path != OWN_DISK, "cache_type": cache });
-    let job = if snapshot.is_some() && !plan.spec.is_lasting {
-        format!("{OVER_VSOCK} {REHEARSE}")
+    let kernel_arguments = if snapshot.is_some() && !plan.spec.is_lasting {
+        let own = format!("{} {}", arch::FIRECRACKER_REBOOT, arch::NO_RESTORE_EVENT);
+        plan.kernel_arguments(&own, &format!("{OVER_VSOCK} {REHEARSE}"))
     } else {
-        OVER_VSOCK.into()
+        plan.kernel_arguments(arch::FIRECRACKER_REBOOT, OVER_VSOCK)
     };
-    let kernel_arguments = plan.kernel_arguments(arch::FIRECRACKER_REBOOT, &job);
     let config = json!({
         "boot-source": { "kernel_image_path": KERNEL, "initrd_path": INITRAMFS, "boot_args": kernel_arguments },
         "drives": SHARED_DISKS.into_iter().chain([OWN_DISK]).enumerate().map(drive).collect::<Vec<_>>(),
@@ -127,17 +128,25 @@ pub(super) async fn save(monitor: &mut Monitor, sockets: &Sockets) -> Result<()>
 }
 
 async fn restore(plan: &Plan<'_>, snapshot: &Snapshot) -> Result<Started> {
-    disk::copy_sparse(&snapshot.disk(), &plan.vm.disk)?;
-    let (mut monitor, sockets) = load(plan, snapshot, Access::ReadOnly).await?;
+    fs_err::File::create(&plan.vm.disk)?;
+    let fill_disk = || disk::copy_sparse(&snapshot.disk(), &plan.vm.disk);
+    let (mut monitor, sockets) = load(plan, snapshot, Access::ReadOnly, fill_disk).await?;
     let link = monitor.attend(BOOT_TIMEOUT, sockets.link()).await?;
+    tokio::task::spawn_blocking(|| drop(sockets));
     Ok((monitor, link))
 }
 
-/// With a snapshot that is writable, it can be saved there again.
-pub(super) async fn load(plan: &Plan<'_>, snapshot: &Snapshot, access: Access) -> Result<(Monitor, Sockets)> {
+/// With a snapshot that is writable, it can be saved there again. `meanwhile` is done while the VMM starts.
+pub(super) async fn load(
+    plan: &Plan<'_>,
+    snapshot: &Snapshot,
+    access: Access,
+    meanwhile: impl FnOnce() -> Result<()>,
+) -> Result<(Monitor, Sockets)> {
     let (mut jail, sockets) = (plan.jail(&plan.vm.disk), Sockets::new(plan)?);
     snapshot.mounts([STATE, MEMORY], access).into_iter().for_each(|mount| jail.mount(mount));
     let mut monitor = sockets.spawn(jail, &[])?;
+    meanwhile()?;
     // The file is mapped, so clones share every page that they do not write.
     let memory = json!({ "backend_type": "File", "backend_path": MEMORY });
     let request = json!({ "snapshot_path": STATE, "mem_backend": memory, "resume_vm": true, "track_dirty_pages": access == Access::Writable });
@@ -172,6 +181,7 @@ impl Sockets {
     }
 
     pub(super) async fn dial(&self, lifeline: u64) -> Result<BufReader<UnixStream>> {
+        let began = Instant::now();
         loop {
             let mut stream = BufReader::new(self.connect("vsock").await);
             let mut answer = String::new();
@@ -184,7 +194,7 @@ impl Sockets {
                 stream.write_u64(lifeline).await?;
                 return Ok(stream);
             }
-            tokio::time::sleep(RETRY_PAUSE).await;
+            pause(began).await;
         }
     }
 
@@ -209,6 +219,7 @@ impl Sockets {
     /// Waits until the socket is there. By descriptor: its path may be too long for a socket's, and a
     /// link in its place must not be followed.
     async fn connect(&self, name: &str) -> UnixStream {
+        let began = Instant::now();
         loop {
             let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
             if let Ok(socket) = rustix::fs::open(self.0.path().join(name), flags, Mode::empty())
@@ -217,7 +228,11 @@ impl Sockets {
             {
                 return stream;
             }
-            tokio::time::sleep(RETRY_PAUSE).await;
+            pause(began).await;
         }
     }
+}
+
+async fn pause(began: Instant) {
+    tokio::time::sleep((began.elapsed() / PAUSE_SHARE).max(Duration::from_micros(500))).await;
 }

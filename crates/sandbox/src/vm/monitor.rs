@@ -22,6 +22,8 @@ use crate::spawn::Process;
 /// Of each log, only the end is kept.
 const LOG_BYTES: usize = 64 << 10;
 const SHOWN_LINES: usize = 15;
+/// Once its kernel is up, it is clear that guests run here.
+const SLOW_HOST_ALLOWANCE: Duration = Duration::from_secs(90);
 const END_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(crate) struct Monitor {
@@ -92,14 +94,21 @@ impl Monitor {
         limit: Duration,
         step: impl Future<Output = Result<T>>,
     ) -> Result<T> {
+        let patience = async {
+            tokio::time::sleep(limit).await;
+            let is_alive = self.logs.texts().any(|(_, text)| text.contains(wire::machine::BOOTED));
+            let more = if is_alive { SLOW_HOST_ALLOWANCE } else { Duration::ZERO };
+            tokio::time::sleep(more).await;
+            limit + more
+        };
         let what = tokio::select! {
             biased;
             () = self.process.wait() => "the VM ended before its guest answered".to_owned(),
-            done = timeout(limit, step) => match done {
-                Ok(Ok(done)) => return Ok(done),
-                Ok(Err(error)) => format!("{error:#}"),
-                Err(_) => format!("the guest did not boot in {} s", limit.as_secs()),
+            done = step => match done {
+                Ok(done) => return Ok(done),
+                Err(error) => format!("{error:#}"),
             },
+            waited = patience => format!("the guest did not boot in {} s", waited.as_secs()),
         };
         self.end().await;
         let said = |wanted| self.logs.texts().find(|(name, _)| *name == wanted).map(|(_, text)| text);
