@@ -5,6 +5,7 @@ mod blueprint;
 mod choices;
 mod errand;
 mod extensions;
+mod launch;
 mod lookup;
 mod recovery;
 mod running;

@@ -8,7 +8,6 @@ use std::io::{self, IsTerminal};
 use anyhow::{Context, Result};
 use diagnostic::problem;
 use sandbox::Sandbox;
-use store::Event;
 use wire::Open;
 use wire::process::{Census, Command, Id, Terminal};
 
@@ -46,12 +45,12 @@ pub async fn run(home: &Home, mut flags: Exec, json: bool) -> Result<u8> {
     blueprint.start_machine(home, &equipment, &berth)?;
     let (store, screen) = (home.store()?, Live::new(json, true));
     let session = Session::create_at(berth, home, &store, &blueprint.project, &arguments.join(" "), screen)?;
+    blueprint.command = Some(arguments);
     let started =
         Running::start(session, (blueprint, equipment), None, &mut signals, status::EXEC_FAILED).await?;
     let Some(mut running) = started else { return Ok(status::INTERRUPTED) };
 
     let work = async {
-        running.session.record(Event::Command { arguments })?;
         tokio::select! {
             biased;
             () = signals.stopping() => return Ok(Ending::Interrupted),

@@ -32,6 +32,8 @@ pub struct Blueprint {
     pub wiring: Wiring,
     /// Why the project's own file has no effect.
     pub(super) distrust: Option<String>,
+    /// What it is for, if that is one command. It is recorded while the sandbox starts.
+    pub command: Option<Vec<String>>,
     /// A machine that is starting already.
     pub(super) prepared: Option<Prepared>,
 }
@@ -81,6 +83,7 @@ impl Blueprint {
             applies_at_end,
             wiring,
             distrust,
+            command: None,
             prepared: None,
         })
     }

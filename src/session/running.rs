@@ -7,15 +7,15 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use broker::{Gate, Proxy};
-use diagnostic::Report;
-use sandbox::{Launched, NoOverlays, Sandbox, Spec};
+use broker::Gate;
+use sandbox::{Sandbox, Spec};
 use tokio::sync::Mutex;
 use tokio::task::JoinHandle;
 use wire::link::Link;
-use workspace::{Filled, Manifest, Options, Parcel, Plan, Project};
+use workspace::{Filled, Manifest, Parcel, Project};
 
-use super::{Blueprint, Choices, Extensions, Purpose, Session, Setting};
+use super::launch::{Launch, launch};
+use super::{Blueprint, Extensions, Purpose, Session, Setting};
 use crate::asking::Asker;
 use crate::config::Config;
 use crate::ending::Ending;
@@ -367,77 +367,6 @@ impl<'a> Running<'a> {
             matches!(ending, Ending::Exited(_)) && session.summary.work == store::Work::Unchanged;
         let status = ending.into_result()?;
         recorded.and_then(|()| if is_trivial { Ok(()) } else { session.store.sync() }).map(|()| status)
-    }
-}
-
-struct Launch {
-    launched: Launched,
-    spec: Spec,
-    filling: JoinHandle<Result<Filled>>,
-    is_repository: bool,
-    root_inside: PathBuf,
-    doorkeepers: (Proxy, Gate, Asker),
-}
-
-async fn launch(
-    session: &mut Session<'_>,
-    blueprint: Blueprint,
-    equipment: Equipment,
-    purpose: Option<Purpose>,
-) -> Result<Launch> {
-    let Blueprint { project, planning, choices: Choices { mounts, .. }, wiring, distrust, prepared, .. } =
-        blueprint;
-    let Options { backend, in_place, .. } = planning.options;
-    let is_new_conversation = purpose.is_some() && !session.is_resumed;
-    session.begin(backend, purpose, in_place)?;
-    if !backend.isolates() {
-        session.warn(
-            "the host back end gives no isolation: commands run as you, with your files and network".into(),
-        )?;
-    }
-    if project.root != project.directory && is_new_conversation {
-        session.note(format!("the workspace is the whole repository, {}", project.root.display()))?;
-    }
-
-    distrust.map_or(Ok(()), |warning| session.warn(warning))?;
-
-    let mut spec = session.home.bare_sandbox(equipment, &session.storage)?;
-    spec.overlays = true;
-    let mut prepared = prepared.unwrap_or_else(|| spec.prepare());
-    let (proxy, gate, notices) = wiring.open_for(&mut spec, session.home, &session.summary)?;
-    let storage = session.storage.clone();
-    let plan = prepared.meanwhile(|| Plan::new(planning, storage)).await??;
-    let (is_repository, root_inside) = (plan.is_repository(), plan.inside(&project.root));
-    spec.directory = plan.inside(&project.directory);
-    spec.mounts = [plan.mounts(), mounts.clone()].concat();
-    let fill =
-        |plan: Plan| tokio::task::spawn_blocking(move || plan.fill().context("could not copy the project"));
-    let mut early = if plan.can_fill_early() { Ok(fill(plan)) } else { Err(plan) };
-    let launched = match prepared.launch(&spec) {
-        Err(error) if error.is::<NoOverlays>() && spec.image.is_none() => {
-            if let Err(plan) = &mut early {
-                plan.forgo_overlays();
-                spec.mounts = [plan.mounts(), mounts].concat();
-            }
-            spec.overlays = false;
-            let cause = Report::of(&error).causes.join(": ");
-            let warning = format!(
-                "{cause}. Ignored folders are copied, and caches are read-only; see `steading doctor`"
-            );
-            session.warn(warning).and_then(|()| spec.launch())
-        }
-        launched => launched,
-    };
-    match launched {
-        Ok(launched) => {
-            let (filling, doorkeepers) =
-                (early.unwrap_or_else(fill), (proxy, gate.clone(), Asker::new(gate, notices)));
-            Ok(Launch { launched, spec, filling, is_repository, root_inside, doorkeepers })
-        }
-        Err(error) => {
-            futures_util::future::join_all(early).await;
-            Err(error)
-        }
     }
 }
 

@@ -1,7 +1,7 @@
 //! Does once what every clone of a snapshot is about to do. They then find it cached and mapped, and share it.
 
 use std::path::Path;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use rustix::mount::UnmountFlags;
@@ -18,8 +18,6 @@ use crate::furnishing::Furnishing;
 /// In the usual places of projects, which the layer over the image then has already.
 const STAGES: [&str; 3] = ["/home/rehearsal-1", "/tmp/rehearsal-2", "/var/tmp/rehearsal-3"];
 const SCRIPT: &str = "for program in bash git ls; do $program --version; done";
-/// The kernel does some of its tidying late, and each clone would do that again.
-const SETTLING: Duration = Duration::from_millis(300);
 
 /// It plays the host to a guest of its own, of which no task, port or file is left afterwards.
 pub(super) async fn run() -> Result<()> {
@@ -35,7 +33,6 @@ pub(super) async fn run() -> Result<()> {
         fs_err::remove_dir_all(super::root::place_on_disk(stage))?;
     }
     rustix::fs::syncfs(fs_err::File::open(DISK)?.file())?;
-    tokio::time::sleep(SETTLING).await;
     served.and(played)
 }
 

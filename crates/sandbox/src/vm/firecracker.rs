@@ -25,6 +25,8 @@ use crate::{Access, Account, Mount};
 const LEAST_VERSION: [u32; 3] = [1, 16, 1];
 pub(super) const BOOT_TIMEOUT: Duration = Duration::from_secs(30);
 const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(120);
+/// For the guest to tidy up after its link, which each clone would otherwise do again.
+const SETTLING: Duration = Duration::from_millis(500);
 /// Asking again and again would slow what is waited for, so a pause is one part in this many of the wait so far.
 const PAUSE_SHARE: u32 = 16;
 const ANSWER_BYTES: usize = 16 << 10;
@@ -112,6 +114,7 @@ async fn take_snapshot(plan: &Plan<'_>, snapshot: &Snapshot) -> Result<()> {
     let (link, mut incoming) = monitor.attend(BOOT_TIMEOUT, sockets.link()).await?;
     drop(link);
     incoming.next().await;
+    tokio::time::sleep(SETTLING).await;
     save(&mut monitor, &sockets).await.context("could not take the image's snapshot")
 }
 
