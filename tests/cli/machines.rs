@@ -229,6 +229,9 @@ fn a_start_that_is_killed_or_interrupted_leaves_nothing_and_spares_the_terminal(
 }
 
 fn a_machine_that_started_before_its_session_was_recorded_leaves_nothing(rig: Rig) {
+    // An image's first boot waits for the log.
+    rig.inside(":");
+    rig.sh("rm ../data/log.*");
     // A new log is made under this lock.
     let turn = std::fs::File::create(rig.data.join("log.lock")).unwrap();
     turn.lock().unwrap();

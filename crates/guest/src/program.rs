@@ -70,9 +70,9 @@ impl Program {
             (CString::new(file.as_bytes())?, CString::new(self.directory.as_os_str().as_bytes())?);
         let variables = self.variables.iter().map(|(name, value)| [&**name, value].join("=".as_ref()));
         let (words, variables) = (Words::new(words)?, Words::new(variables)?);
-        let nothing = OwnedFd::from(std::fs::File::options().read(true).write(true).open("/dev/null")?);
-        let [input, output, errors] =
-            [&self.input, &self.output, &self.errors].map(|given| given.as_ref().unwrap_or(&nothing));
+        let nothing = || std::fs::File::options().read(true).write(true).open("/dev/null").map(OwnedFd::from);
+        let stream = |given: &Option<OwnedFd>| given.as_ref().map_or_else(nothing, OwnedFd::try_clone);
+        let (input, output, errors) = (&stream(&self.input)?, &stream(&self.output)?, &stream(&self.errors)?);
         let start = || {
             rustix::process::setsid()?;
             rustix::stdio::dup2_stdin(input)?;
