@@ -23,6 +23,7 @@ pub(super) const QEMU_MACHINE: &str = "microvm";
 
 /// An emulated guest times its clock against the emulated timer. On a busy host that fails, and the kernel
 /// then hangs. The clock is the host's own time stamp counter, so the guest is told its rate.
+/// And QEMU 7.2 can leave rubbish in the flags after `cmpxchg16b`, which crashes a kernel that uses it.
 pub(super) fn emulation_arguments() -> String {
     #[cfg(target_arch = "x86_64")]
     {
@@ -37,7 +38,7 @@ pub(super) fn emulation_arguments() -> String {
         std::thread::sleep(std::time::Duration::from_millis(10));
         let (_, ended, last) = reading();
         format!(
-            "tsc_early_khz={:.0} tsc=reliable",
+            "tsc_early_khz={:.0} tsc=reliable clearcpuid=cx16",
             last.wrapping_sub(first) as f64 / (ended - began).as_secs_f64() / 1000.0
         )
     }
