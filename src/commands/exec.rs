@@ -51,10 +51,13 @@ pub async fn run(home: &Home, mut flags: Exec, json: bool) -> Result<u8> {
     let Some(mut running) = started else { return Ok(status::INTERRUPTED) };
 
     let work = async {
-        tokio::select! {
+        let filled = tokio::select! {
             biased;
             () = signals.stopping() => return Ok(Ending::Interrupted),
-            filled = running.filled() => filled?,
+            filled = running.filled() => filled,
+        };
+        if let Err(error) = filled {
+            return Err(running.sandbox.explain(error).await);
         }
         let mut command = sandbox::command_of(flags.command);
         let _lodging = if hired.is_empty() {
