@@ -29,6 +29,11 @@ require() {
   [ ${#missing[@]} -eq 0 ] || install_packages "${missing[@]}"
 }
 
+require_for_cluster() {
+  PATH=$PATH:/usr/sbin require containerd:containerd runc:runc /usr/lib/cni/ptp:containernetworking-plugins ip:iproute2 \
+    openssl:openssl curl:curl
+}
+
 # Ubuntu lets a program make user namespaces only if an AppArmor profile says so.
 allow_user_namespaces() {
   local executable=$1 file=/etc/apparmor.d/$2 profile
