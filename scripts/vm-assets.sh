@@ -68,5 +68,5 @@ with_kvm() {
   fi
   echo "Firecracker cannot boot a guest here, so this runs on an emulated host. Times there are many times longer."
   require cpio:cpio depmod:kmod
-  KVM_HOST_TIMEOUT=7200 scripts/kvm-host "${as_tester[@]}" TMPDIR=/var/tmp STEADING_TEST_SLOWNESS=10 "$@"
+  KVM_HOST_TIMEOUT=${KVM_HOST_TIMEOUT:-7200} scripts/kvm-host "${as_tester[@]}" TMPDIR=/var/tmp STEADING_TEST_SLOWNESS=10 "$@"
 }

@@ -42,8 +42,7 @@ pub async fn run(home: &Home, mut flags: Exec, json: bool) -> Result<u8> {
     let equipment = blueprint.equip(Provisions { home, config: &config }).await?;
     let mut signals = Signals::catch(&[STOPPING, ALSO_PASSED].concat())?;
     let berth = Berth::new(home)?;
-    blueprint.start_machine(home, &equipment, &berth)?;
-    let (store, screen) = (home.store()?, Live::new(json, true));
+    let (store, screen) = (blueprint.open_store(home, &equipment, &berth).await?, Live::new(json, true));
     let session = Session::create_at(berth, home, &store, &blueprint.project, &arguments.join(" "), screen)?;
     blueprint.command = Some(arguments);
     let started =

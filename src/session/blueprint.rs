@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 use sandbox::pod::Pod;
 use sandbox::vm::Vm;
 use sandbox::{Access, Mount, Prepared, Spec};
+use store::Store;
 use workspace::{Options, Planning, Project, Storage};
 
 use super::{Berth, Choices, current_project};
@@ -114,12 +115,15 @@ impl Blueprint {
         Ok(equipment)
     }
 
-    /// A virtual machine takes longer to start than all else, so it need not wait for the log.
-    pub fn start_machine(&mut self, home: &Home, equipment: &Equipment, berth: &Berth) -> Result<()> {
-        if equipment.backend.is_vm() {
-            self.prepared = Some(home.bare_sandbox(equipment.clone(), &berth.storage()?)?.prepare());
+    /// A virtual machine takes longer to start than all else, so it starts while the log opens.
+    pub async fn open_store(&mut self, home: &Home, equipment: &Equipment, berth: &Berth) -> Result<Store> {
+        if !equipment.backend.is_vm() {
+            return home.store();
         }
-        Ok(())
+        let prepared =
+            self.prepared.insert(home.bare_sandbox(equipment.clone(), &berth.storage()?)?.prepare());
+        let home = home.clone();
+        prepared.meanwhile(move || home.store()).await?
     }
 }
 

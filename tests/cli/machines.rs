@@ -45,7 +45,8 @@ fn neither_the_vm_nor_its_vmm_has_a_host_file_a_secret_or_a_network(rig: Rig) {
     let mut child = start_until_output(web.script(&script).stdin(Stdio::piped()));
 
     let search = r#"cd $0; readlink fd/0; tail -n +3 net/dev | cut -d: -f1 | xargs; grep -E 'NoNewPrivs|CapEff' status | xargs
-        ls -d root$HOME root$1 root/etc/passwd 2> /dev/null; cd /
+        ls -d root$HOME root$1 root/etc/passwd root/proc 2> /dev/null; touch root/new root/vm/image root/vm/modules 2>&1 | grep -c Read-only
+        for kind in user mnt pid net ipc uts cgroup; do [ ! ns/$kind -ef /proc/self/ns/$kind ] || echo shares $kind; done; cd /
         perl -e 'open $maps, "<$ARGV[0]/maps" and open $memory, "<$ARGV[0]/mem" and open $present, "<$ARGV[0]/pagemap" or die;
             for (<$maps>) { /^(\w+)-(\w+) rw/ or next;
                 for ($at = hex $1, $end = hex $2; $at < $end; $at += 1 << 20) {
@@ -56,7 +57,7 @@ fn neither_the_vm_nor_its_vmm_has_a_host_file_a_secret_or_a_network(rig: Rig) {
     let found =
         Ran::of(web.program("bash").args(["-c", search]).arg(find_vmm(&web).unwrap()).arg(&web.project))
             .succeeded();
-    found.printed("/dev/null\nlo\nCapEff: 0000000000000000 NoNewPrivs: 1\nplaceholder");
+    found.printed("/dev/null\nlo\nCapEff: 0000000000000000 NoNewPrivs: 1\n3\nplaceholder");
     drop(child.stdin.take());
     Ran::after(child).succeeded();
     assert_eq!(web.had_secret("authorization"), [true]);
@@ -206,7 +207,7 @@ fn a_start_that_is_killed_or_interrupted_leaves_nothing_and_spares_the_terminal(
         let children = std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", child.id())).unwrap();
         children.split_whitespace().any(|pid| {
             std::fs::read(format!("/proc/{pid}/cmdline"))
-                .is_ok_and(|line| line.windows(7).any(|word| word == b"/vm/own"))
+                .is_ok_and(|line| line.windows(4).any(|word| word == b"/vm/"))
         })
     };
     for is_early in [true, false] {
@@ -301,9 +302,14 @@ on_backends!([qemu, firecracker]
     a_guest_that_dies_while_it_boots_shows_its_console
     a_start_that_is_killed_or_interrupted_leaves_nothing_and_spares_the_terminal
     a_machine_that_started_before_its_session_was_recorded_leaves_nothing
-    a_host_that_is_killed_before_bubblewrap_is_ready_leaves_no_process
     docker_runs_inside_and_pulls_through_the_broker
 );
+
+mod bubblewrap {
+    use super::*;
+
+    on_backends!([qemu] a_host_that_is_killed_before_bubblewrap_is_ready_leaves_no_process);
+}
 
 mod snapshots {
     use super::*;
@@ -334,6 +340,52 @@ mod snapshots {
     fn a_clone_has_no_trace_of_the_rehearsal(rig: Rig) {
         rig.inside("find /home /tmp /var/tmp -name 'rehearsal*'; grep -c rehearsal /proc/mounts || :")
             .printed("0\n");
+    }
+
+    fn a_clone_starts_with_its_copies_of_the_pages_that_a_trial_wrote(rig: Rig) {
+        let rig = with_own_images(rig, ":");
+        rig.steading(&["exec", "true"]).succeeded();
+        let snapshot = PathBuf::from(rig.sh("echo ../data/images/names/tiny/snapshots/*").trim());
+        assert_eq!(rig.sh(&format!("ls {}", snapshot.display())), "disk\nmemory\nstate\nwritten\n");
+        let list = rig.project.join(snapshot).join("written");
+        assert!(list.metadata().unwrap().len() > 100 * size_of::<usize>() as u64);
+
+        let copied_mib = || {
+            let mut child =
+                start_until_output(rig.script("echo ready; read -r _ || :").stdin(Stdio::piped()));
+            let status = std::fs::read_to_string(find_vmm(&rig).unwrap().join("status")).unwrap();
+            drop(child.stdin.take());
+            Ran::after(child).succeeded();
+            status
+                .split_whitespace()
+                .skip_while(|word| *word != "RssAnon:")
+                .nth(1)
+                .unwrap()
+                .parse::<u64>()
+                .unwrap()
+                >> 10
+        };
+        let usual = copied_mib();
+        // The first 100 MiB, a page that no machine has, and half an entry.
+        let pages = (0..25_600).chain([usize::MAX]).flat_map(usize::to_ne_bytes);
+        std::fs::write(&list, pages.chain([1, 2, 3]).collect::<Vec<_>>()).unwrap();
+        assert!(copied_mib() > usual + 80);
+    }
+
+    /// As on Ubuntu, where only bubblewrap has a profile of AppArmor.
+    fn bubblewrap_confines_the_vmm_where_steading_may_not(mut rig: Rig) {
+        rig.inside(":");
+        let (bubblewrap, mark) = (rig.sh("command -v bwrap"), rig.outside("used"));
+        let limit = "/proc/sys/user/max_ipc_namespaces";
+        rig.fake_program(
+            "bwrap",
+            &format!(": > {}; echo 9 > {limit}; exec {} \"$@\"", mark.display(), bubblewrap.trim()),
+        );
+        let mut command = rig.program("unshare");
+        command.args(["-Ur", "sh", "-ec", &format!("echo 0 > {limit}; exec \"$@\""), "sh"]);
+        let inner = rig.command(&["exec", "cat", "README"]);
+        Ran::of(command.arg(inner.get_program()).args(inner.get_args())).succeeded().printed("hello\n");
+        assert!(mark.exists());
     }
 
     fn a_damaged_snapshot_costs_only_a_cold_boot(rig: Rig) {
@@ -369,6 +421,8 @@ mod snapshots {
     on_backends!([firecracker]
         clones_have_the_time_their_own_randomness_and_their_own_identity
         a_clone_has_no_trace_of_the_rehearsal
+        a_clone_starts_with_its_copies_of_the_pages_that_a_trial_wrote
+        bubblewrap_confines_the_vmm_where_steading_may_not
         a_damaged_snapshot_costs_only_a_cold_boot
         doctor_offers_to_make_it_the_default
         a_guest_that_never_boots_is_given_up_on

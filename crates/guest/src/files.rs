@@ -10,8 +10,7 @@ use anyhow::Result;
 use tree::Tree;
 use wire::checkpoint::Stamp;
 use wire::link::Stream;
-use wire::machine::{Delivery, Stamps};
-use wire::path::RelativePath;
+use wire::machine::{Delivery, Question, Stamps};
 use wire::{Ack, frame};
 
 use crate::machine;
@@ -28,7 +27,10 @@ pub(crate) async fn take_delivery(
     };
     let taken: Ack =
         taking.await.map_err(|error| processes.exhausted().unwrap_or_else(|| format!("{error:#}")));
-    frame::send(&mut stream, &taken).await?;
+    for _ in 0..delivery.questions {
+        let question = frame::receive(&mut stream).await?;
+        frame::send(&mut stream, &taken.clone().map(|()| stamps(question))).await?;
+    }
     processes.flush_delivery().await;
     Ok(frame::send(&mut stream, &taken).await?)
 }
@@ -47,8 +49,9 @@ pub(crate) async fn put(
     Ok(frame::send(&mut stream, &taken).await?)
 }
 
-pub(crate) fn stamps(root: &Path, files: &[RelativePath], repositories: &[OsString]) -> Stamps {
-    let stamp = |file| root.join(file).symlink_metadata().ok().map(|metadata| Stamp::of(&metadata));
+fn stamps(Question { root, files, repositories }: Question) -> Stamps {
+    let stamp =
+        |file| Path::new(&root).join(file).symlink_metadata().ok().map(|metadata| Stamp::of(&metadata));
     Stamps {
         files: files.iter().map(stamp).collect(),
         repositories: repositories.iter().map(|git_dir| worktree::fingerprint(Path::new(git_dir))).collect(),

@@ -206,9 +206,6 @@ async fn answer(mut stream: Stream, guest: Rc<Guest>) -> Result<()> {
         }
         Open::Checkpoint(request) => survey::run(request, stream, processes).await?,
         Open::Deliver(delivery) => files::take_delivery(delivery, stream, processes).await?,
-        Open::Stamps { root, files, repositories } => {
-            frame::send(&mut stream, &files::stamps(Path::new(&root), &files, &repositories)).await?
-        }
         Open::Export => files::export(stream, furnished.clone()).await?,
     }
     Ok(())

@@ -49,7 +49,7 @@ fn run(transport: &str, more: &[String]) -> Result<()> {
     let door = Door::new(transport)?;
     crate::on_runtime(async {
         if more == [REHEARSE]
-            && let Err(error) = rehearsal::run().await
+            && let Err(error) = rehearsal::serve(&door).await
         {
             eprintln!("steading: clones of this image will be slower to start: {error:#}");
         }

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::Access;
 use rustix::process::{Pid, Resource, Rlimit};
-use vfork::{Descriptors, Words, in_child};
+use vfork::{Words, in_child};
 use wire::Confinement;
 
 /// The C library's, for where there is no variable.
@@ -91,7 +91,7 @@ impl Program {
             Err(vfork::execute(&file, &words, &variables))
         };
         // SAFETY: the closure only makes system calls; it neither allocates nor takes a lock.
-        unsafe { in_child(Descriptors::Copied, &start) }
+        unsafe { in_child(0, &start) }
     }
 }
 

@@ -60,34 +60,40 @@ enum Action {
 impl Assembly {
     /// `root` is an empty folder. `parts` come after whatever holds them.
     pub(crate) fn new(root: &Path, base: Option<&Path>, parts: &[(PathBuf, Part)]) -> Result<Self> {
-        let mut assembly = Self {
-            root: text(root)?,
-            base: base.map(text).transpose()?,
-            steps: Vec::new(),
-            folders: HashSet::new(),
-        };
+        let mut assembly = Self::with_devices(root, DEVICES)?;
+        assembly.base = base.map(text).transpose()?;
         assembly.add(Path::new("/proc"), Action::Folder)?;
         assembly.add_fresh("/dev/shm", c"tmpfs", &[], NO_DEVICES)?;
         assembly.add_fresh("/dev/pts", c"devpts", &[(c"ptmxmode", c"0666"), (c"mode", c"620")], NO_SETUID)?;
-        for device in DEVICES.map(Path::new) {
-            // That does not stop writing to a device. It stops root from changing its permissions.
-            assembly.add_bind(device, device, NO_SETUID | READ_ONLY)?;
-        }
         for (link, target) in DEVICE_LINKS {
             assembly.add(Path::new(link), Action::Link(CString::new(target)?))?;
         }
+        assembly.with_parts(parts)
+    }
+
+    /// One with nothing else in it.
+    pub(crate) fn with_devices<'a>(root: &Path, devices: impl IntoIterator<Item = &'a str>) -> Result<Self> {
+        let mut assembly = Self { root: text(root)?, base: None, steps: Vec::new(), folders: HashSet::new() };
+        for device in devices.into_iter().map(Path::new) {
+            // That does not stop writing to a device. It stops root from changing its permissions.
+            assembly.add_bind(device, device, NO_SETUID | READ_ONLY)?;
+        }
+        Ok(assembly)
+    }
+
+    pub(crate) fn with_parts(mut self, parts: &[(PathBuf, Part)]) -> Result<Self> {
         for (path, part) in parts {
             match part {
-                Part::Bind { source, is_writable: true } => assembly.add_bind(source, path, NO_DEVICES)?,
-                Part::Bind { source, .. } => assembly.add_bind(source, path, NO_DEVICES | READ_ONLY)?,
-                Part::Mask => assembly.add_fresh(path, c"tmpfs", &[], NO_DEVICES)?,
-                Part::Link(target) => assembly.add(path, Action::Link(text(target)?))?,
-                Part::File(content) => assembly.add(path, Action::File(content.clone()))?,
+                Part::Bind { source, is_writable: true } => self.add_bind(source, path, NO_DEVICES)?,
+                Part::Bind { source, .. } => self.add_bind(source, path, NO_DEVICES | READ_ONLY)?,
+                Part::Mask => self.add_fresh(path, c"tmpfs", &[], NO_DEVICES)?,
+                Part::Link(target) => self.add(path, Action::Link(text(target)?))?,
+                Part::File(content) => self.add(path, Action::File(content.clone()))?,
             }
         }
         let mut masks = parts.iter().filter(|(_, part)| matches!(part, Part::Mask));
-        masks.try_for_each(|(path, _)| assembly.add(path, Action::Seal))?;
-        Ok(assembly)
+        masks.try_for_each(|(path, _)| self.add(path, Action::Seal))?;
+        Ok(self)
     }
 
     /// For a child that is in namespaces of its own, before `exec`.

@@ -121,6 +121,7 @@ fn start(
             command.args([NEW_NETWORK, "--info-fd", &reporter.as_raw_fd().to_string()]);
             // With nobody left to read that, it would die before it had let its child go on.
             command.is_tethered = true;
+            command.args(["--proc", "/proc", "--dev", "/dev"]);
             describe(&parts, &mut command, &mut passed)?;
             None
         }
@@ -176,8 +177,11 @@ fn parts(
 }
 
 /// Leaves the mounting to bubblewrap, for where only it may make a namespace.
-fn describe(parts: &[(PathBuf, Part)], command: &mut CommandLine, passed: &mut Vec<File>) -> io::Result<()> {
-    command.args(["--proc", "/proc", "--dev", "/dev"]);
+pub(crate) fn describe(
+    parts: &[(PathBuf, Part)],
+    command: &mut CommandLine,
+    passed: &mut Vec<File>,
+) -> io::Result<()> {
     for (path, part) in parts {
         match part {
             Part::Bind { source, is_writable } => {

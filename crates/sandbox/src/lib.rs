@@ -3,6 +3,7 @@
 
 mod assembly;
 mod bwrap;
+mod enclosure;
 mod environment;
 mod image;
 mod launch;

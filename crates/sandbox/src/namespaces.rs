@@ -11,7 +11,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags};
 use tokio::net::TcpListener;
-use vfork::{Descriptors, in_child};
+use vfork::in_child;
 use wire::network::{add_name_server_address, raise_loopback};
 
 const BACKLOG: i32 = 1024;
@@ -24,16 +24,33 @@ pub(crate) struct Namespaces {
     is_ours: bool,
 }
 
+/// Who we are in a new user namespace.
+pub(crate) struct Identity {
+    users: String,
+    groups: String,
+}
+
+impl Identity {
+    pub(crate) fn of(user: u32, group: u32) -> Self {
+        let (uid, gid) = (rustix::process::getuid().as_raw(), rustix::process::getgid().as_raw());
+        Self { users: format!("{user} {uid} 1"), groups: format!("{group} {gid} 1") }
+    }
+
+    /// For a child that has just entered one. It only makes system calls.
+    pub(crate) fn assume(&self) -> io::Result<()> {
+        set(c"/proc/self/setgroups", "deny")?;
+        set(c"/proc/self/uid_map", &self.users)?;
+        set(c"/proc/self/gid_map", &self.groups)
+    }
+}
+
 impl Namespaces {
     pub(crate) fn new() -> io::Result<Self> {
-        let (uid, gid) = (rustix::process::getuid().as_raw(), rustix::process::getgid().as_raw());
-        let (users, groups) = (format!("{uid} {uid} 1"), format!("{gid} {gid} 1"));
+        let identity = Identity::of(rustix::process::getuid().as_raw(), rustix::process::getgid().as_raw());
         let make = || {
             // SAFETY: the child has one thread, and the table of descriptors is not unshared.
             unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWUSER | UnshareFlags::NEWNET)? };
-            set(c"/proc/self/setgroups", "deny")?;
-            set(c"/proc/self/uid_map", &users)?;
-            set(c"/proc/self/gid_map", &groups)?;
+            identity.assume()?;
             let open = |file| rustix::fs::open(file, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty());
             Ok(Self {
                 user: open(c"/proc/self/ns/user")?,
@@ -90,7 +107,7 @@ impl Namespaces {
 unsafe fn aside<T>(work: impl Fn() -> io::Result<T>) -> io::Result<T> {
     let result = Cell::new(None);
     // SAFETY: the caller answers for `work`.
-    let child = unsafe { in_child(Descriptors::Shared, &|| work().map(|made| result.set(Some(made)))) }?;
+    let child = unsafe { in_child(libc::CLONE_FILES, &|| work().map(|made| result.set(Some(made)))) }?;
     rustix::process::waitpid(Some(child), rustix::process::WaitOptions::empty())?;
     result.take().ok_or(io::ErrorKind::NotFound.into())
 }

@@ -11,8 +11,9 @@ use std::process::ExitStatus;
 use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions};
 use tokio::io::unix::AsyncFd;
 use tokio::net::unix::pipe;
-use vfork::{Descriptors, Words, in_child};
+use vfork::{Words, in_child};
 
+use crate::enclosure::{self, Enclosure};
 use crate::tether::Tether;
 
 /// A program and its arguments. It gets an empty environment.
@@ -20,6 +21,7 @@ pub(crate) struct CommandLine {
     words: Vec<OsString>,
     /// For a program that would not end by itself if we died.
     pub(crate) is_tethered: bool,
+    pub(crate) enclosure: Option<Enclosure>,
 }
 
 pub(crate) struct Process {
@@ -32,7 +34,7 @@ pub(crate) struct Process {
 
 impl CommandLine {
     pub(crate) fn new(program: &Path) -> Self {
-        Self { words: vec![program.into()], is_tethered: false }
+        Self { words: vec![program.into()], is_tethered: false, enclosure: None }
     }
 
     pub(crate) fn arg(&mut self, argument: impl AsRef<OsStr>) -> &mut Self {
@@ -95,10 +97,12 @@ impl CommandLine {
             // SAFETY: the call takes no pointers, and only marks descriptors to be closed by exec.
             unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
             prepare()?;
+            self.enclosure.iter().try_for_each(Enclosure::enter)?;
             Err(vfork::execute(&program, &arguments, &variables))
         };
+        let namespaces = if self.enclosure.is_some() { enclosure::NAMESPACES } else { 0 };
         // SAFETY: `start` only makes system calls, and the caller answers for `prepare`.
-        Ok((unsafe { in_child(Descriptors::Copied, &start) }?, errors, tether))
+        Ok((unsafe { in_child(namespaces, &start) }?, errors, tether))
     }
 }
 

@@ -2,6 +2,7 @@
 //! device, and share no folder with the host.
 
 pub mod arch;
+mod clone_memory;
 pub mod disk;
 mod firecracker;
 mod initramfs;
@@ -9,6 +10,7 @@ mod jail;
 mod monitor;
 mod parking;
 mod qemu;
+mod rehearsal;
 mod snapshot;
 
 use std::io::ErrorKind;
@@ -148,7 +150,7 @@ impl<'a> Plan<'a> {
     }
 
     /// Commands are root in there, so the kernel's defences against its own processes would only cost time.
-    /// Huge pages would make a clone copy, and keep, 2 MiB for each byte.
+    /// Huge pages would make a clone copy, and keep, 2 MiB for each byte. Slabs of many pages do the like.
     fn kernel_arguments(&self, own: &str, job: &str) -> String {
         let guest = Kit::new(&self.spec.guest).command;
         let image = if self.spec.is_lasting {
@@ -158,7 +160,7 @@ impl<'a> Plan<'a> {
         };
         format!(
             "{} {own} quiet panic=-1 mitigations=off init_on_alloc=0 hardened_usercopy=off lsm=landlock audit=0 \
-             sysctl.kernel.watchdog=0 psi=0 transparent_hugepage=madvise cryptomgr.notests rdinit={} -- {} {} {job} {image}",
+             sysctl.kernel.watchdog=0 psi=0 slub_max_order=0 cgroup.memory=nokmem transparent_hugepage=madvise cryptomgr.notests rdinit={} -- {} {} {job} {image}",
             arch::KERNEL_ARGUMENTS,
             guest[0],
             guest[1..].join(" "),

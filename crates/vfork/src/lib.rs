@@ -48,19 +48,12 @@ impl Stack {
     }
 }
 
-#[derive(Clone, Copy)]
-pub enum Descriptors {
-    Copied = 0,
-    /// What the child opens is ours.
-    Shared = libc::CLONE_FILES as isize,
-}
-
 /// Runs `work` in a new process that shares our memory, and returns once that has ended or called `exec`.
-/// Unless `work` failed, the caller must wait for the process.
+/// Unless `work` failed, the caller must wait for the process. `flags` are more of those of `clone`.
 ///
 /// # Safety
 /// `work` may only make system calls. It must not allocate, take a lock or panic.
-pub unsafe fn in_child(descriptors: Descriptors, work: &dyn Fn() -> io::Result<()>) -> io::Result<Pid> {
+pub unsafe fn in_child(flags: c_int, work: &dyn Fn() -> io::Result<()>) -> io::Result<Pid> {
     type Job<'a> = (&'a dyn Fn() -> io::Result<()>, io::Result<()>);
     extern "C" fn run(job: *mut c_void) -> c_int {
         // SAFETY: it points to the job below, whose thread is suspended for as long as this runs.
@@ -75,7 +68,7 @@ pub unsafe fn in_child(descriptors: Descriptors, work: &dyn Fn() -> io::Result<(
         libc::clone(
             run,
             stack.top(),
-            libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD | descriptors as c_int,
+            libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD | flags,
             (&raw mut job).cast(),
         )
     };

@@ -75,12 +75,6 @@ pub enum Open {
     /// Then [`checkpoint::Known`] from the host, and [`checkpoint::Found`] from the guest.
     Checkpoint(checkpoint::Survey),
     Deliver(machine::Delivery),
-    /// Answered with [`machine::Stamps`], for `files` below `root` and for git's metadata in `repositories`.
-    Stamps {
-        root: OsString,
-        files: Vec<path::RelativePath>,
-        repositories: Vec<OsString>,
-    },
     /// Answered with a tar stream of the root file system.
     Export,
 }

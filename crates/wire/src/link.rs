@@ -16,7 +16,7 @@ use self::reset::{Resets, Transport};
 use crate::limits;
 
 /// Raised whenever a message changes. Host and guest must agree exactly.
-pub const VERSION: u32 = 10;
+pub const VERSION: u32 = 11;
 const MAGIC: &[u8; 8] = b"steading";
 
 #[derive(Debug, Clone, Copy)]

@@ -6,6 +6,7 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::Stamp;
+use crate::path::RelativePath;
 
 /// The guest, and what it needs in order to run in any image.
 pub const TOOLS: &str = "/run/steading/tools";
@@ -20,8 +21,10 @@ pub const MODULE_INDEX: &str = "index";
 pub const INIT_COMMAND: &str = "init";
 pub const OVER_VSOCK: &str = "vsock";
 pub const OVER_SERIAL: &str = "serial";
-/// After those: a snapshot is to be taken.
+/// After those: a snapshot is to be taken, and the first link is only a rehearsal.
 pub const REHEARSE: &str = "rehearse";
+/// Its folders. They are in the usual places of projects, which the layer over the image then has already.
+pub const STAGES: [&str; 3] = ["/home/rehearsal-1", "/tmp/rehearsal-2", "/var/tmp/rehearsal-3"];
 /// Or this, and the id of the image. What a machine has changed in another image does not fit this one.
 pub const ON_IMAGE: &str = "on";
 pub const MODPROBE_COMMAND: &str = "modprobe";
@@ -45,14 +48,24 @@ pub struct Machine {
     pub folders: Vec<OsString>,
 }
 
-/// Then a tar stream from the host, which the guest answers with an [`crate::Ack`] once the files are in place, and
-/// with another once they are on its disk.
+/// Then a tar stream from the host, and as many [`Question`]s as it says. The guest answers each with a
+/// `Result<Stamps, String>` once the files are in place, and ends with an [`crate::Ack`] once they are on its disk.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Delivery {
+    /// These are made so once all has arrived.
     pub read_only: Vec<OsString>,
+    pub questions: usize,
 }
 
-/// The answer to [`crate::Open::Stamps`], in the order of its question.
+/// About `files` below `root`, and git's metadata in `repositories`.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Question {
+    pub root: OsString,
+    pub files: Vec<RelativePath>,
+    pub repositories: Vec<OsString>,
+}
+
+/// In the order of the question.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Stamps {
     pub files: Vec<Option<Stamp>>,

@@ -14,6 +14,9 @@ use super::modules;
 const LABEL_OFFSET: u64 = 1024 + 120;
 /// Container engines mount overlays here, which cannot stand on another overlay.
 const CONTAINER_FOLDERS: [&str; 3] = ["/var/lib/docker", "/var/lib/containerd", "/var/lib/containers"];
+const DISKS: [&str; 3] = ["vda", "vdb", "vdc"];
+/// Each disk is a file, whose requests the host orders and paces anyway.
+const UNSCHEDULED: [(&str, &str); 2] = [("scheduler", "none"), ("wbt_lat_usec", "0")];
 const DEVICE_LINKS: [(&str, &str); 4] = [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")];
 
 /// A machine that may be given another image is told which it has.
@@ -54,6 +57,10 @@ pub(super) fn enter(image: Option<&String>) -> Result<()> {
     }
     fs_err::create_dir_all("/run/lock")?;
     make_read_only(Path::new(TOOLS))?;
+    for (setting, value) in UNSCHEDULED {
+        // A kernel may lack either.
+        DISKS.iter().for_each(|disk| _ = std::fs::write(format!("/sys/block/{disk}/queue/{setting}"), value));
+    }
     CONTAINER_FOLDERS.iter().try_for_each(|folder| back_with_disk(Path::new(folder)))?;
     modules::offer_on_demand()
 }
@@ -102,7 +109,7 @@ fn disk(label: &str) -> Result<PathBuf> {
             std::fs::File::open(device).and_then(|device| device.read_exact_at(&mut found, LABEL_OFFSET));
         read.is_ok() && found.split(|&b| b == 0).next() == Some(label.as_bytes())
     };
-    let mut devices = ('a'..='c').map(|letter| PathBuf::from(format!("/dev/vd{letter}")));
+    let mut devices = DISKS.iter().map(|name| Path::new("/dev").join(name));
     devices.find(has_label).with_context(|| format!("the disk \"{label}\" is missing or damaged"))
 }
 

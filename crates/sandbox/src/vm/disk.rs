@@ -89,19 +89,26 @@ pub(super) fn grow(account: &Account, disk: &Path, bytes: u64) -> Result<()> {
 
 /// Keeps the holes, and shares the rest where the file system can.
 pub fn copy_sparse(source: &Path, target: &Path) -> Result<()> {
+    begin_copy(source, target)?()
+}
+
+/// Gives `target` its size. The result gives it its content.
+pub(super) fn begin_copy(source: &Path, target: &Path) -> Result<impl FnOnce() -> Result<()> + use<>> {
     let (mut source, mut copy) =
         (fs_err::File::open(source)?.into_file(), fs_err::File::create(target)?.into_file());
     copy.set_len(source.metadata()?.len())?;
     let mut end = 0;
-    loop {
-        let start = match rustix::fs::seek(&source, rustix::fs::SeekFrom::Data(end)) {
-            Err(Errno::NXIO) => return Ok(()),
-            start => start?,
-        };
-        end = rustix::fs::seek(&source, rustix::fs::SeekFrom::Hole(start))?;
-        source.seek(SeekFrom::Start(start)).and(copy.seek(SeekFrom::Start(start)))?;
-        io::copy(&mut (&source).take(end - start), &mut copy)?;
-    }
+    Ok(move || {
+        loop {
+            let start = match rustix::fs::seek(&source, rustix::fs::SeekFrom::Data(end)) {
+                Err(Errno::NXIO) => return Ok(()),
+                start => start?,
+            };
+            end = rustix::fs::seek(&source, rustix::fs::SeekFrom::Hole(start))?;
+            source.seek(SeekFrom::Start(start)).and(copy.seek(SeekFrom::Start(start)))?;
+            io::copy(&mut (&source).take(end - start), &mut copy)?;
+        }
+    })
 }
 
 fn draft(disk: &Path, bytes: u64) -> Result<tempfile::TempPath> {

@@ -16,9 +16,12 @@ use tokio::net::UnixStream;
 use wire::link::{Incoming, Link, Side};
 use wire::machine::{NO_LIFELINE, OVER_VSOCK, REHEARSE, VSOCK_PORT};
 
+use super::clone_memory::CloneMemory;
 use super::jail::Jail;
 use super::snapshot::Snapshot;
-use super::{INITRAMFS, KERNEL, Monitor, OWN_DISK, Plan, SHARED_DISKS, Started, arch, check_kvm, disk};
+use super::{
+    INITRAMFS, KERNEL, Monitor, OWN_DISK, Plan, SHARED_DISKS, Started, arch, check_kvm, disk, rehearsal,
+};
 use crate::{Access, Account, Mount};
 
 /// Before it, vsock can die in a restored machine.
@@ -61,11 +64,16 @@ pub(super) async fn start(plan: &Plan<'_>) -> Result<Started> {
         let snapshot = Snapshot::of(plan)?;
         if let Some(draft) = snapshot.draft().await? {
             take_snapshot(plan, &draft.files).await?;
+            // Clones start without its result too, only more slowly.
+            let _ = try_out(plan, &draft.files).await;
             draft.keep()?;
         }
         // It may be damaged, or from another processor. The next start makes a new one.
-        match restore(plan, &snapshot).await {
-            Ok(started) => return Ok(started),
+        match restore(plan, &snapshot, &plan.vm.disk).await {
+            Ok((started, sockets)) => {
+                tokio::task::spawn_blocking(|| drop(sockets));
+                return Ok(started);
+            }
             Err(_) => snapshot.discard(&plan.vm.disk)?,
         }
     }
@@ -108,14 +116,32 @@ pub(super) fn boot(
     Ok((sockets.spawn(jail, &["--config-file", &format!("{SOCKETS}/config")])?, sockets, initramfs))
 }
 
-/// Of a guest that has booted and has been told nothing: no workspace, no certificate, no placeholder.
+/// Of a guest that has only rehearsed: no workspace, no certificate, no placeholder.
 async fn take_snapshot(plan: &Plan<'_>, snapshot: &Snapshot) -> Result<()> {
     let (mut monitor, sockets, _initramfs) = boot(plan, &snapshot.disk(), Some(snapshot))?;
+    let (link, _) = monitor.attend(BOOT_TIMEOUT, sockets.link()).await?;
+    let rehearsing = async move { Ok(rehearsal::play(&link, rehearsal::USE_TOOLS, &plan.spec.folder).await) };
+    // An image in which it fails is only slower to start.
+    let _ = monitor.attend(BOOT_TIMEOUT, rehearsing).await?;
+    // The guest answers again once it has tidied up.
     let (link, mut incoming) = monitor.attend(BOOT_TIMEOUT, sockets.link()).await?;
     drop(link);
     incoming.next().await;
     tokio::time::sleep(SETTLING).await;
     save(&mut monitor, &sockets).await.context("could not take the image's snapshot")
+}
+
+/// Learns from one clone which pages all of them write.
+async fn try_out(plan: &Plan<'_>, snapshot: &Snapshot) -> Result<()> {
+    let disk = TempPath::try_from_path(snapshot.disk().with_extension("trial"))?;
+    let ((mut monitor, (link, _)), sockets) = restore(plan, snapshot, &disk).await?;
+    let learning = async {
+        rehearsal::play(&link, rehearsal::DO_LITTLE, &plan.spec.folder).await?;
+        sockets.memory().await?.written()
+    };
+    let written = monitor.attend(BOOT_TIMEOUT, learning).await?;
+    monitor.end().await;
+    snapshot.note_written_pages(&written)
 }
 
 /// Ends the VMM. Its file of memory gains the pages that have changed since it was loaded.
@@ -130,30 +156,37 @@ pub(super) async fn save(monitor: &mut Monitor, sockets: &Sockets) -> Result<()>
     Ok(())
 }
 
-async fn restore(plan: &Plan<'_>, snapshot: &Snapshot) -> Result<Started> {
-    fs_err::File::create(&plan.vm.disk)?;
-    let fill_disk = || disk::copy_sparse(&snapshot.disk(), &plan.vm.disk);
-    let (mut monitor, sockets) = load(plan, snapshot, Access::ReadOnly, fill_disk).await?;
+async fn restore(plan: &Plan<'_>, snapshot: &Snapshot, own_disk: &Path) -> Result<(Started, Sockets)> {
+    let fill_disk = disk::begin_copy(&snapshot.disk(), own_disk)?;
+    let (mut monitor, sockets) = load(plan, snapshot, own_disk, Access::ReadOnly, fill_disk).await?;
     let link = monitor.attend(BOOT_TIMEOUT, sockets.link()).await?;
-    tokio::task::spawn_blocking(|| drop(sockets));
-    Ok((monitor, link))
+    Ok(((monitor, link), sockets))
 }
 
-/// With a snapshot that is writable, it can be saved there again. `meanwhile` is done while the VMM starts.
+/// With a snapshot that is writable, it can be saved there again. `meanwhile` is done before the guest goes on.
 pub(super) async fn load(
     plan: &Plan<'_>,
     snapshot: &Snapshot,
+    own_disk: &Path,
     access: Access,
-    meanwhile: impl FnOnce() -> Result<()>,
+    meanwhile: impl FnOnce() -> Result<()> + Send + 'static,
 ) -> Result<(Monitor, Sockets)> {
-    let (mut jail, sockets) = (plan.jail(&plan.vm.disk), Sockets::new(plan)?);
+    let (mut jail, sockets) = (plan.jail(own_disk), Sockets::new(plan)?);
     snapshot.mounts([STATE, MEMORY], access).into_iter().for_each(|mount| jail.mount(mount));
     let mut monitor = sockets.spawn(jail, &[])?;
-    meanwhile()?;
+    let preparing = tokio::task::spawn_blocking(meanwhile);
     // The file is mapped, so clones share every page that they do not write.
     let memory = json!({ "backend_type": "File", "backend_path": MEMORY });
-    let request = json!({ "snapshot_path": STATE, "mem_backend": memory, "resume_vm": true, "track_dirty_pages": access == Access::Writable });
-    monitor.attend(BOOT_TIMEOUT, sockets.call("PUT", "/snapshot/load", request)).await?;
+    let request = json!({ "snapshot_path": STATE, "mem_backend": memory, "track_dirty_pages": access == Access::Writable });
+    let loading = async {
+        let written = snapshot.written_pages();
+        sockets.call("PUT", "/snapshot/load", request).await?;
+        // A host that forbids tracing forbids this too.
+        let _ = sockets.memory().await.map(|memory| memory.copy(&written));
+        preparing.await??;
+        sockets.call("PATCH", "/vm", json!({ "state": "Resumed" })).await
+    };
+    monitor.attend(BOOT_TIMEOUT, loading).await?;
     Ok((monitor, sockets))
 }
 
@@ -167,7 +200,7 @@ impl Sockets {
     }
 
     fn spawn(&self, mut jail: Jail<'_>, more: &[&str]) -> Result<Monitor> {
-        jail.has_kvm = true;
+        (jail.has_kvm, jail.has_own_filter) = (true, true);
         jail.mount(Mount::new(self.0.path(), SOCKETS, Access::Writable));
         // It logs to the console unless it is given a path, so its errors get one.
         let log = self.0.path().join("log");
@@ -179,22 +212,28 @@ impl Sockets {
         Monitor::spawn(jail, &arguments, (open(OFlags::RDONLY)?, open(OFlags::WRONLY)?), None)
     }
 
+    async fn memory(&self) -> Result<CloneMemory> {
+        let process = self.connect("api").await.peer_cred()?.pid().context("the VMM has no id here")?;
+        CloneMemory::of(process, MEMORY)
+    }
+
     async fn link(&self) -> Result<(Link, Incoming)> {
         Ok(Link::connect(self.dial(NO_LIFELINE).await?, Side::Host).await?)
     }
 
     pub(super) async fn dial(&self, lifeline: u64) -> Result<BufReader<UnixStream>> {
+        // What follows the line waits for the guest to accept.
+        let request = [format!("CONNECT {VSOCK_PORT}\n").as_bytes(), &lifeline.to_be_bytes()].concat();
         let began = Instant::now();
         loop {
             let mut stream = BufReader::new(self.connect("vsock").await);
             let mut answer = String::new();
-            let asked = stream.write_all(format!("CONNECT {VSOCK_PORT}\n").as_bytes()).await;
+            let asked = stream.write_all(&request).await;
             // It hangs up for as long as the guest does not listen.
             if asked.is_ok()
                 && (&mut stream).take(32).read_line(&mut answer).await.is_ok()
                 && answer.starts_with("OK ")
             {
-                stream.write_u64(lifeline).await?;
                 return Ok(stream);
             }
             pause(began).await;

@@ -70,7 +70,6 @@ impl Monitor {
         (log, log_end): (impl Into<OwnedFd>, impl AsFd),
         passed: Option<BorrowedFd<'_>>,
     ) -> Result<Self> {
-        let command = jail.command(arguments)?;
         let (console, console_end) = io::pipe()?;
         let prepare = || {
             rustix::stdio::dup2_stdout(&console_end)?;
@@ -79,7 +78,7 @@ impl Monitor {
         };
         let nothing = fs_err::File::open("/dev/null")?;
         // SAFETY: the closure only makes system calls; it neither allocates nor takes a lock.
-        let process = unsafe { command.spawn(nothing.as_fd(), &prepare) }?;
+        let process = jail.start(arguments, |command| unsafe { command.spawn(nothing.as_fd(), &prepare) })?;
 
         let (logs, mut readers) = (Logs::default(), JoinSet::new());
         for (source, kept) in [console.into(), log.into()].into_iter().zip(logs.0.clone()) {

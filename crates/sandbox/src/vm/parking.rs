@@ -74,7 +74,8 @@ impl Parking {
             fs_err::File::open(memory_folder(&plan.vm.disk))?.sync_all()?;
         }
         let (mut monitor, sockets, _initramfs) = if is_parked {
-            let (monitor, sockets) = firecracker::load(&plan, &files, Access::Writable, || Ok(())).await?;
+            let (monitor, sockets) =
+                firecracker::load(&plan, &files, &plan.vm.disk, Access::Writable, || Ok(())).await?;
             (monitor, sockets, None)
         } else {
             let (monitor, sockets, initramfs) = firecracker::boot(&plan, &plan.vm.disk, Some(&files))?;

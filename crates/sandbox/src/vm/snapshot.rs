@@ -13,6 +13,7 @@ use crate::{Access, Mount};
 /// For each image. Those that were used longest ago go.
 const KEPT: usize = 3;
 const DRAFT_NAME: &str = "new";
+const WRITTEN: &str = "written";
 
 pub(super) struct Snapshot(PathBuf);
 
@@ -45,6 +46,17 @@ impl Snapshot {
     /// The machine's own disk, as its memory remembers it.
     pub(super) fn disk(&self) -> PathBuf {
         self.0.join("disk")
+    }
+
+    /// The pages of memory that a clone writes as it starts. None, if that is not known.
+    pub(super) fn written_pages(&self) -> Vec<usize> {
+        let list = std::fs::read(self.0.join(WRITTEN)).unwrap_or_default();
+        list.as_chunks().0.iter().copied().map(usize::from_ne_bytes).collect()
+    }
+
+    pub(super) fn note_written_pages(&self, pages: &[usize]) -> Result<()> {
+        let list: Vec<_> = pages.iter().flat_map(|page| page.to_ne_bytes()).collect();
+        Ok(fs_err::write(self.0.join(WRITTEN), list)?)
     }
 
     /// Takes the places of the state and of the memory.
