@@ -351,8 +351,9 @@ mod snapshots {
         assert!(list.metadata().unwrap().len() > 100 * size_of::<usize>() as u64);
 
         let copied_mib = || {
-            let mut child =
-                start_until_output(rig.script("echo ready; read -r _ || :").stdin(Stdio::piped()));
+            let mut child = start_until_output(
+                rig.command(&["exec", "sh", "-c", "echo ready; read -r _ || :"]).stdin(Stdio::piped()),
+            );
             let status = std::fs::read_to_string(find_vmm(&rig).unwrap().join("status")).unwrap();
             drop(child.stdin.take());
             Ran::after(child).succeeded();
