@@ -28,11 +28,10 @@ pub enum Program {
     Job(Id),
 }
 
-/// Nothing of the program is shown before `ready`. An I/O error is the link's.
+/// An I/O error is the link's.
 pub async fn attend(
     sandbox: &Sandbox,
     program: Program,
-    ready: impl Future<Output = Result<()>>,
     signals: &mut Signals,
     sharing: &Sharing,
     json: bool,
@@ -61,10 +60,7 @@ pub async fn attend(
             std::future::pending().await
         }
     };
-    let output = async {
-        ready.await?;
-        relay(sandbox, id, from_guest, sharing, is_attached, json).await
-    };
+    let output = relay(sandbox, id, from_guest, sharing, is_attached, json);
     tokio::select! {
         exit = output => Ok(Ending::Exited(exit?.status())),
         forced = pass_signals(sandbox, id, is_job, signals) => forced.map(|()| Ending::Interrupted),

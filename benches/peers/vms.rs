@@ -7,17 +7,20 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde_json::{Value, json};
 
 use crate::memory;
 use crate::scene::{Scene, time};
 use crate::table::{self, median, milliseconds};
 
-const ROUNDS: usize = 9;
+/// An emulated host's speed can change twofold from one second to the next.
+const ROUNDS: usize = 31;
 const COLD_BOOTS: usize = 3;
 const CLONES: usize = 10;
 /// Long enough for a machine to settle after its start.
 const IDLING: Duration = Duration::from_secs(20);
+const STALL: Timespec = Timespec { tv_sec: 20, tv_nsec: 0 };
 const MEMORY_MIB: u32 = 2048;
 /// It prints `ran` once it has run.
 const COMMAND: [&str; 2] = ["/bin/echo", "ran"];
@@ -65,8 +68,14 @@ pub fn compare(scene: &Scene) -> Result<()> {
         let ([warm, whole], [large, _]) = (start("base", true)?, start("large", true)?);
         Ok([warm, whole, large, start_in(&empty, "base", true)?[0], bare.restore()?])
     };
-    let rounds = (0..ROUNDS).map(round);
-    let rounds = rounds.collect::<Result<Vec<_>>>()?;
+    // An emulated host with two processors spoils about one restore in a hundred, bare or not.
+    let (rounds, failed): (Vec<Result<_>>, Vec<_>) = (0..ROUNDS).map(round).partition(Result::is_ok);
+    failed
+        .iter()
+        .flat_map(|round| round.as_ref().err())
+        .for_each(|error| println!("A round is left out: {error:#}"));
+    ensure!(failed.len() <= ROUNDS / 4, "too many rounds have failed");
+    let rounds: Vec<_> = rounds.into_iter().flatten().collect();
     let [warm, whole, large, without_project, restore] =
         std::array::from_fn(|n| median(rounds.iter().map(|round| round[n]).collect()));
     let cold = median((0..COLD_BOOTS).map(|_| Ok(start("base", false)?[0])).collect::<Result<_>>()?);
@@ -116,6 +125,8 @@ impl Bare {
         scene.write("bare/config", &config.to_string())?;
         let mut firecracker = bare.spawn(&["--config-file", "config"])?;
         wait_for(&mut firecracker, "booted")?;
+        // Otherwise each restore would finish what the boot has left to do.
+        std::thread::sleep(Duration::from_secs(1));
         bare.call("PATCH /vm", json!({ "state": "Paused" }))?;
         bare.call(
             "PUT /snapshot/create",
@@ -135,10 +146,11 @@ impl Bare {
             json!({ "snapshot_path": "state", "mem_backend": memory, "resume_vm": true }),
         )?;
         writeln!(firecracker.stdin.as_mut().context("it has no input")?, "{}", COMMAND.join(" "))?;
-        wait_for(&mut firecracker, "ran")?;
-        let took = began.elapsed();
+        let output = firecracker.stdout.as_ref().context("it has no output")?;
+        let has_output = poll(&mut [PollFd::new(output, PollFlags::IN)], Some(&STALL))? > 0;
+        let (ran, took) = (has_output.then(|| wait_for(&mut firecracker, "ran")), began.elapsed());
         firecracker.kill().and_then(|()| firecracker.wait())?;
-        Ok(milliseconds(took))
+        ran.context("a bare restore has stalled")?.map(|()| milliseconds(took))
     }
 
     fn spawn(&self, arguments: &[&str]) -> Result<Child> {

@@ -44,19 +44,16 @@ pub async fn run(home: &Home, mut flags: Exec, json: bool) -> Result<u8> {
     let berth = Berth::new(home)?;
     let (store, screen) = (blueprint.open_store(home, &equipment, &berth).await?, Live::new(json, true));
     let session = Session::create_at(berth, home, &store, &blueprint.project, &arguments.join(" "), screen)?;
-    blueprint.command = Some(arguments);
+    (blueprint.command, blueprint.is_in_a_hurry) = (Some(arguments), hired.is_empty());
     let started =
         Running::start(session, (blueprint, equipment), None, &mut signals, status::EXEC_FAILED).await?;
     let Some(mut running) = started else { return Ok(status::INTERRUPTED) };
 
     let work = async {
-        let filled = tokio::select! {
+        tokio::select! {
             biased;
             () = signals.stopping() => return Ok(Ending::Interrupted),
-            filled = running.filled() => filled,
-        };
-        if let Err(error) = filled {
-            return Err(running.sandbox.explain(error).await);
+            filled = running.filled() => filled?,
         }
         let mut command = sandbox::command_of(flags.command);
         let _lodging = if hired.is_empty() {
@@ -72,7 +69,8 @@ pub async fn run(home: &Home, mut flags: Exec, json: bool) -> Result<u8> {
         let ending = tokio::select! {
             biased;
             failed = running.attend_questions(&Person::Watching) => failed.map(|never| match never {}),
-            ending = attend(sandbox, Program::New(command), running.ready(), &mut signals, &sharing, json) => ending,
+            Err(error) = running.ready() => Err(error),
+            ending = attend(sandbox, Program::New(command), &mut signals, &sharing, json) => ending,
         };
         sharing.raw.take();
         vendors::warn_of_cap(&running.gate, &running.session)?;
@@ -197,7 +195,7 @@ async fn attend_inside(
     };
     let ending = tokio::select! {
         biased;
-        ending = attend(&sandbox, program, async { Ok(()) }, &mut signals, &sharing, json) => ending,
+        ending = attend(&sandbox, program, &mut signals, &sharing, json) => ending,
         failed = asking => failed.map(|never| match never {}),
     };
     if sharing.raw.take().is_some() && is_job && io::stderr().is_terminal() {

@@ -178,7 +178,7 @@ impl Making<'_> {
             let (visiting, parcels) =
                 (named.visit(Visit::default()).await?, parcels.drain(..).chain(self.parcels()).collect());
             let delivering = async {
-                let delivered = workspace::deliver(&visiting.sandbox.link, parcels, manifest).await?;
+                let delivered = workspace::deliver(&visiting.sandbox.link, parcels, manifest, false).await?;
                 named.storage().secure(delivered, manifest).await
             };
             delivering.await.context("could not copy the project into the sandbox")?;

@@ -35,6 +35,8 @@ pub struct Blueprint {
     pub(super) distrust: Option<String>,
     /// What it is for, if that is one command. It is recorded while the sandbox starts.
     pub command: Option<Vec<String>>,
+    /// Its command is all that runs, so nothing waits for the workspace to reach a machine's disk.
+    pub is_in_a_hurry: bool,
     /// A machine that is starting already.
     pub(super) prepared: Option<Prepared>,
 }
@@ -85,6 +87,7 @@ impl Blueprint {
             wiring,
             distrust,
             command: None,
+            is_in_a_hurry: false,
             prepared: None,
         })
     }

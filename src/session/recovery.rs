@@ -18,7 +18,7 @@ const ROUTINE: &[&str] =
 const RECORDED_LEFT_OUT: usize = 12;
 
 impl Session<'_> {
-    /// Without a manifest, nothing has run.
+    /// Without a manifest, there is no work.
     pub(super) async fn save_work(
         &mut self,
         sandbox: Sandbox,

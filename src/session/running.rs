@@ -35,7 +35,9 @@ const SAME_SIGNAL: Duration = Duration::from_millis(200);
 /// For one command. Then something is wrong with the cluster.
 const EVICTIONS: u32 = 10;
 
-const UNDELIVERED: &str = "could not copy the project into the sandbox";
+#[derive(Debug, thiserror::Error)]
+#[error("could not copy the project into the sandbox")]
+struct Undelivered;
 
 pub struct Running<'a> {
     pub session: Session<'a>,
@@ -133,7 +135,7 @@ impl<'a> Running<'a> {
         failed: u8,
     ) -> Result<Option<Self>> {
         let (named, applies_at_end) = (blueprint.choices.mounts.clone(), blueprint.applies_at_end);
-        let pointers = blueprint.pointers.clone();
+        let (pointers, is_in_a_hurry) = (blueprint.pointers.clone(), blueprint.is_in_a_hurry);
         let (project, is_read_only) = (blueprint.project.clone(), blueprint.planning.options.is_read_only);
         let Launch { launched, spec, filling, is_repository, root_inside, doorkeepers: (proxy, gate, asker) } =
             match launch(&mut session, blueprint, equipment, purpose).await {
@@ -148,8 +150,8 @@ impl<'a> Running<'a> {
                 let mut filled = copying.await??;
                 let named = named.iter().map(|mount| Parcel::of(mount, hidden.clone()));
                 let parcels = filled.parcels.drain(..).chain(named).collect();
-                let delivered = workspace::deliver(&link, parcels, &mut filled.manifest).await;
-                Ok(Filled { delivered: Some(delivered.context(UNDELIVERED)?), ..filled })
+                let delivered = workspace::deliver(&link, parcels, &mut filled.manifest, is_in_a_hurry).await;
+                Ok(Filled { delivered: Some(delivered.context(Undelivered)?), ..filled })
             }));
         };
         let connected = tokio::select! {
@@ -200,14 +202,14 @@ impl<'a> Running<'a> {
         Ok(extensions)
     }
 
-    /// Waits until the workspace would survive a crash. Nothing that runs in the sandbox may be heard before.
+    /// Waits until the workspace would survive a crash.
     pub async fn ready(&self) -> Result<()> {
         self.filled().await?;
         let mut slot = self.securing.lock().await;
         let Some(securing) = &mut *slot else { return Ok(()) };
         let secured = securing.await;
         *slot = None;
-        let _ = self.manifest.set(secured?.context(UNDELIVERED)?);
+        let _ = self.manifest.set(secured?.context(Undelivered)?);
         Ok(())
     }
 
@@ -297,6 +299,12 @@ impl<'a> Running<'a> {
 
     /// Saves the work, stops the sandbox and records the end, however the session went.
     pub async fn finish(mut self, mut ending: Ending, signals: &mut Signals, failed: u8) -> Result<u8> {
+        ending = match ending {
+            Ending::Failed(error, status) if error.is::<Undelivered>() => {
+                Ending::Failed(self.sandbox.explain(error).await, status)
+            }
+            other => other,
+        };
         if let Some(extensions) = self.extensions.take() {
             let has_run = self.filling.get_mut().is_none();
             tokio::select! {
@@ -317,7 +325,7 @@ impl<'a> Running<'a> {
             }
             let _ = filling.await;
         }
-        // If this fails, nothing that ran was shown, and the disk cannot be trusted to have the project.
+        // If this fails, no work was shown, and the disk cannot be trusted to have the project.
         if let Some(securing) = self.securing.get_mut().take()
             && let Ok(Ok(manifest)) = securing.await
         {

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 use std::path::PathBuf;
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 use std::time::{Duration, SystemTime};
 
 use rustix::process::Signal;
@@ -97,6 +97,25 @@ fn a_killed_vmm_is_a_clear_error_and_loses_no_work(rig: Rig) {
         "saved\nmore\nwork\n"
     );
     assert_eq!(rig.confined_processes(), Vec::<PathBuf>::new());
+}
+
+/// The project reaches the disk only once there is something to lose.
+fn a_first_change_of_any_kind_survives_as_soon_as_it_is_heard_of(rig: Rig) {
+    let crash_after = |change: &str| {
+        let child =
+            start_until_output(rig.script(&format!("{change}; echo ready; read -r _")).stdin(Stdio::piped()));
+        rustix::process::kill_process(pid(&find_vmm(&rig).unwrap()), Signal::KILL).unwrap();
+        Ran::after(child).exited(125).said(&["its VMM was killed"]);
+        rig.steading(&["diff"]).succeeded().stdout
+    };
+    assert_eq!(crash_after(":"), "");
+    for (change, shown) in [
+        ("exec 3>> README; echo more >&3", "+more"),
+        ("chmod +x README", "new mode 100755"),
+        ("rm README", "deleted file"),
+    ] {
+        assert_holds(&crash_after(change), &[shown]);
+    }
 }
 
 fn its_size_is_a_setting_and_filling_it_is_a_clear_error(mut rig: Rig) {
@@ -247,15 +266,26 @@ fn a_machine_that_started_before_its_session_was_recorded_leaves_nothing(rig: Ri
     assert_nothing_is_left(&rig);
 }
 
-/// `--block-fd` holds bubblewrap at a point where it would not yet die with its parent.
-fn a_host_that_is_killed_before_bubblewrap_is_ready_leaves_no_process(mut rig: Rig) {
-    let bubblewrap = rig.sh("mkfifo ../hold; command -v bwrap");
-    let hold = rig.outside("hold");
+/// A command for a host on which only bubblewrap may make a jail, as on Ubuntu. Bubblewrap gets `flags` too.
+fn through_bubblewrap(rig: &mut Rig, flags: &str, script: &str) -> Command {
+    rig.inside(":");
+    let (bubblewrap, mark) = (rig.sh("command -v bwrap"), rig.outside("used"));
+    let limit = "/proc/sys/user/max_ipc_namespaces";
     rig.fake_program(
         "bwrap",
-        &format!("exec {} --block-fd 99 \"$@\" 99<> {}", bubblewrap.trim(), hold.display()),
+        &format!(": > {}; echo 9 > {limit}; exec {} {flags} \"$@\"", mark.display(), bubblewrap.trim()),
     );
-    let child = rig.script("sleep 600").spawn().unwrap();
+    let (mut command, inner) = (rig.program("unshare"), rig.script(script));
+    command.args(["-Ur", "sh", "-ec", &format!("echo 0 > {limit}; exec \"$@\""), "sh"]);
+    command.arg(inner.get_program()).args(inner.get_args());
+    command
+}
+
+/// `--block-fd` holds bubblewrap at a point where it would not yet die with its parent.
+fn a_host_that_is_killed_before_bubblewrap_is_ready_leaves_no_process(mut rig: Rig) {
+    rig.sh("mkfifo ../hold");
+    let flags = format!("--block-fd 99 99<> {}", rig.outside("hold").display());
+    let child = through_bubblewrap(&mut rig, &flags, "sleep 600").spawn().unwrap();
     let is_held = |process: &PathBuf| {
         let call = std::fs::read_to_string(process.join("syscall")).unwrap_or_default();
         call.starts_with(&format!("{} 0x63 ", libc::SYS_read))
@@ -295,6 +325,7 @@ on_backends!([qemu, firecracker]
     neither_the_vm_nor_its_vmm_has_a_host_file_a_secret_or_a_network
     the_project_arrives_whole_and_the_user_hears_what_needs_installing_again
     a_killed_vmm_is_a_clear_error_and_loses_no_work
+    a_first_change_of_any_kind_survives_as_soon_as_it_is_heard_of
     its_size_is_a_setting_and_filling_it_is_a_clear_error
     memory_that_the_guest_frees_goes_back_to_the_host
     the_console_is_logged_as_text_and_without_secrets
@@ -302,14 +333,9 @@ on_backends!([qemu, firecracker]
     a_guest_that_dies_while_it_boots_shows_its_console
     a_start_that_is_killed_or_interrupted_leaves_nothing_and_spares_the_terminal
     a_machine_that_started_before_its_session_was_recorded_leaves_nothing
+    a_host_that_is_killed_before_bubblewrap_is_ready_leaves_no_process
     docker_runs_inside_and_pulls_through_the_broker
 );
-
-mod bubblewrap {
-    use super::*;
-
-    on_backends!([qemu] a_host_that_is_killed_before_bubblewrap_is_ready_leaves_no_process);
-}
 
 mod snapshots {
     use super::*;
@@ -342,7 +368,7 @@ mod snapshots {
             .printed("0\n");
     }
 
-    fn a_clone_starts_with_its_copies_of_the_pages_that_a_trial_wrote(rig: Rig) {
+    fn a_clone_gets_its_copies_of_the_pages_that_a_trial_wrote(rig: Rig) {
         let rig = with_own_images(rig, ":");
         rig.steading(&["exec", "true"]).succeeded();
         let snapshot = PathBuf::from(rig.sh("echo ../data/images/names/tiny/snapshots/*").trim());
@@ -350,43 +376,25 @@ mod snapshots {
         let list = rig.project.join(snapshot).join("written");
         assert!(list.metadata().unwrap().len() > 100 * size_of::<usize>() as u64);
 
-        let copied_mib = || {
-            let mut child = start_until_output(
-                rig.command(&["exec", "sh", "-c", "echo ready; read -r _ || :"]).stdin(Stdio::piped()),
-            );
-            let status = std::fs::read_to_string(find_vmm(&rig).unwrap().join("status")).unwrap();
-            drop(child.stdin.take());
-            Ran::after(child).succeeded();
-            status
-                .split_whitespace()
-                .skip_while(|word| *word != "RssAnon:")
-                .nth(1)
-                .unwrap()
-                .parse::<u64>()
-                .unwrap()
-                >> 10
-        };
-        let usual = copied_mib();
         // The first 100 MiB, a page that no machine has, and half an entry.
         let pages = (0..25_600).chain([usize::MAX]).flat_map(usize::to_ne_bytes);
         std::fs::write(&list, pages.chain([1, 2, 3]).collect::<Vec<_>>()).unwrap();
-        assert!(copied_mib() > usual + 80);
+        let mut child = start_until_output(
+            rig.command(&["exec", "sh", "-c", "echo ready; read -r _ || :"]).stdin(Stdio::piped()),
+        );
+        let status = find_vmm(&rig).unwrap().join("status");
+        wait_until("they are copied", || {
+            let status = std::fs::read_to_string(&status).unwrap();
+            let mut words = status.split_whitespace().skip_while(|word| *word != "RssAnon:");
+            words.nth(1).unwrap().parse::<u64>().unwrap() > 95 << 10
+        });
+        drop(child.stdin.take());
+        Ran::after(child).succeeded();
     }
 
-    /// As on Ubuntu, where only bubblewrap has a profile of AppArmor.
     fn bubblewrap_confines_the_vmm_where_steading_may_not(mut rig: Rig) {
-        rig.inside(":");
-        let (bubblewrap, mark) = (rig.sh("command -v bwrap"), rig.outside("used"));
-        let limit = "/proc/sys/user/max_ipc_namespaces";
-        rig.fake_program(
-            "bwrap",
-            &format!(": > {}; echo 9 > {limit}; exec {} \"$@\"", mark.display(), bubblewrap.trim()),
-        );
-        let mut command = rig.program("unshare");
-        command.args(["-Ur", "sh", "-ec", &format!("echo 0 > {limit}; exec \"$@\""), "sh"]);
-        let inner = rig.command(&["exec", "cat", "README"]);
-        Ran::of(command.arg(inner.get_program()).args(inner.get_args())).succeeded().printed("hello\n");
-        assert!(mark.exists());
+        Ran::of(&mut through_bubblewrap(&mut rig, "", "cat README")).succeeded().printed("hello\n");
+        assert!(rig.outside("used").exists());
     }
 
     fn a_damaged_snapshot_costs_only_a_cold_boot(rig: Rig) {
@@ -422,7 +430,7 @@ mod snapshots {
     on_backends!([firecracker]
         clones_have_the_time_their_own_randomness_and_their_own_identity
         a_clone_has_no_trace_of_the_rehearsal
-        a_clone_starts_with_its_copies_of_the_pages_that_a_trial_wrote
+        a_clone_gets_its_copies_of_the_pages_that_a_trial_wrote
         bubblewrap_confines_the_vmm_where_steading_may_not
         a_damaged_snapshot_costs_only_a_cold_boot
         doctor_offers_to_make_it_the_default

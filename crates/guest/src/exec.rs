@@ -219,7 +219,9 @@ async fn relay(
         processes.flush_before_output().await;
         frame::send_data(host, channel, bytes).await?;
     };
-    processes.flush().await;
+    if !processes.arrival.is_untouched() {
+        processes.flush().await;
+    }
 
     // A child may hold these open for ever, so take only what is there now.
     for (channel, Source { pipe, mut buffer }) in [(Channel::Output, output), (Channel::Errors, errors)] {

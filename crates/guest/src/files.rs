@@ -7,6 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use tokio::io::AsyncReadExt;
 use tree::Tree;
 use wire::checkpoint::Stamp;
 use wire::link::Stream;
@@ -27,12 +28,15 @@ pub(crate) async fn take_delivery(
     };
     let taken: Ack =
         taking.await.map_err(|error| processes.exhausted().unwrap_or_else(|| format!("{error:#}")));
+    let unsecured = processes.arrival.begin(delivery.may_wait).await;
     for _ in 0..delivery.questions {
         let question = frame::receive(&mut stream).await?;
         frame::send(&mut stream, &taken.clone().map(|()| stamps(question))).await?;
     }
+    unsecured.until_needed().await;
     processes.flush_delivery().await;
-    Ok(frame::send(&mut stream, &taken).await?)
+    frame::send(&mut stream, &taken).await?;
+    Ok(stream.read(&mut [0]).await.map(drop)?)
 }
 
 pub(crate) async fn put(

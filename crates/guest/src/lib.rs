@@ -1,6 +1,7 @@
 //! The first process of a sandbox. It serves the link: programs, terminals, the built-in agent and
 //! checkpoints. It holds no key, and exits when the link closes.
 
+mod arrival;
 mod commits;
 mod dial;
 mod door;
@@ -169,7 +170,11 @@ async fn answer(mut stream: Stream, guest: Rc<Guest>) -> Result<()> {
     let Guest { processes, programs, jobs, network, furnished } = &*guest;
     match frame::receive(&mut stream).await? {
         Open::Setup(_) => bail!("the guest is already set up"),
-        Open::Exec(command) => programs.run(command, stream, processes).await?,
+        Open::Exec(command) => {
+            let ran = programs.run(command, stream, processes).await;
+            processes.arrival.hurry();
+            ran?
+        }
         Open::Signal { process, signal } => programs.signal(process, signal),
         Open::HangUp { process, channel } => programs.hang_up(process, channel),
         Open::Resize { process, size } => {

@@ -42,14 +42,12 @@ pub(crate) fn main(patience_seconds: &str) -> Result<()> {
 }
 
 fn withdraw() -> Result<()> {
-    let (user, group) = (rustix::process::getuid().as_raw(), rustix::process::getgid().as_raw());
+    let root = vfork::Identity::of(0, 0);
     let namespaces =
         UnshareFlags::NEWUSER | UnshareFlags::NEWNET | UnshareFlags::NEWNS | UnshareFlags::NEWUTS;
     // SAFETY: no table of descriptors is unshared, and there is no other thread yet.
     unsafe { rustix::thread::unshare_unsafe(namespaces) }.context("the node refused a user namespace")?;
-    fs_err::write("/proc/self/setgroups", "deny")?;
-    fs_err::write("/proc/self/uid_map", format!("0 {user} 1"))?;
-    fs_err::write("/proc/self/gid_map", format!("0 {group} 1"))?;
+    root.assume().context("could not become root in the user namespace")?;
     rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable)?;
     wire::network::raise_loopback(std::net::UdpSocket::bind("0.0.0.0:0")?.as_fd())?;
     rustix::system::sethostname(wire::network::HOST_NAME.as_bytes())?;

@@ -18,6 +18,7 @@ use tokio::sync::{Notify, oneshot};
 use wire::Setup;
 use wire::process::Exit;
 
+use crate::arrival::Arrival;
 use crate::machine::upkeep::Upkeep;
 use crate::program::Program;
 use crate::watchdog;
@@ -31,6 +32,7 @@ pub(crate) struct Processes {
     pub(crate) environment: RefCell<Vec<(OsString, OsString)>>,
     waiting: RefCell<HashMap<Pid, Waiter>>,
     pub(crate) started: Notify,
+    pub(crate) arrival: Rc<Arrival>,
     /// Only in a virtual machine.
     upkeep: Option<Rc<Upkeep>>,
 }
@@ -63,6 +65,7 @@ impl Processes {
             setup,
             waiting: RefCell::default(),
             started: Notify::new(),
+            arrival: Rc::default(),
             upkeep,
         });
         let reaper = processes.clone();
@@ -102,7 +105,7 @@ impl Processes {
     /// Takes the program so that its ends of any pipes are closed here.
     pub(crate) fn spawn(&self, program: Program) -> io::Result<Child> {
         let pid = program.start(self.setup.confinement.filter(|_| self.upkeep.is_none()))?;
-        self.upkeep.iter().for_each(Upkeep::keep_flushing);
+        self.upkeep.iter().for_each(|upkeep| upkeep.keep_flushing(&self.arrival));
         let (sender, ending) = oneshot::channel();
         self.waiting.borrow_mut().insert(pid, Waiter { ending: sender, limit: None });
         self.started.notify_one();
@@ -111,22 +114,24 @@ impl Processes {
 
     /// Makes sure that what has been written would survive the sandbox's death.
     pub(crate) async fn flush(&self) {
+        self.arrival.secured().await;
+        self.flush_delivery().await;
+    }
+
+    /// The same, for the delivery that all else waits for.
+    pub(crate) async fn flush_delivery(&self) {
         if let Some(upkeep) = &self.upkeep {
             upkeep.flush().await;
         }
     }
 
-    /// The same. A program may start meanwhile, but its output waits.
-    pub(crate) async fn flush_delivery(&self) {
-        if let Some(upkeep) = &self.upkeep {
-            upkeep.flush_delivery().await;
-        }
-    }
-
     /// The same, as far as that is cheap.
     pub(crate) async fn flush_before_output(&self) {
-        if let Some(upkeep) = &self.upkeep {
-            upkeep.flush_before_output().await;
+        if !self.arrival.is_untouched() {
+            self.arrival.secured().await;
+            if let Some(upkeep) = &self.upkeep {
+                upkeep.flush_before_output().await;
+            }
         }
     }
 

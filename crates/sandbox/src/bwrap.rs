@@ -158,14 +158,14 @@ fn parts(
             Access::CopyOnWrite => overlays.add(&spec.folder, lower)?.join(source.strip_prefix(lower)?),
             Access::ReadOnly | Access::Writable => source.clone(),
         };
-        parts.push((target.clone(), Part::Bind { source: bound, is_writable: *access != Access::ReadOnly }));
+        parts.push(mount.part(bound));
         let revealed = spec
             .hidden
             .iter()
             .filter_map(|hidden| hidden.strip_prefix(source).ok().filter(|_| hidden.is_dir()));
         parts.extend(revealed.map(|rest| (target.join(rest), Part::Mask)));
     }
-    parts.extend(view.links().map(|(link, target)| (link.clone(), Part::Link(target.clone()))));
+    parts.extend(view.links());
     for (path, content) in &view.files {
         let bytes = match content {
             Content::Text(text) => Some(text.clone().into_bytes()),

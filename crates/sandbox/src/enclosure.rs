@@ -9,9 +9,9 @@ use anyhow::Result;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::mount::UnmountFlags;
 use rustix::process::{PidfdFlags, Signal};
+use vfork::Identity;
 
 use crate::assembly::Assembly;
-use crate::namespaces::Identity;
 
 pub(crate) const NAMESPACES: c_int = libc::CLONE_NEWUSER
     | libc::CLONE_NEWNS

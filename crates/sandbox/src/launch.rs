@@ -189,11 +189,14 @@ impl Launched {
             setup.machine = spec.backend.is_vm().then(|| vm::identity(spec)).transpose()?;
             let mut answer = link.request(&Open::Setup(setup)).await?;
             begin(&link);
-            let warnings = frame::receive(&mut answer).await?;
+            let warnings: Vec<_> = frame::receive(&mut answer).await?;
             Ok((link, (incoming, listener), warnings))
         };
         match in_time(setting_up).await {
-            Ok((link, connections, warnings)) => {
+            Ok((link, connections, mut warnings)) => {
+                if let Body::Machine(monitor) = &mut body {
+                    warnings.extend(monitor.warning.take());
+                }
                 Ok(Sandbox { link, body, connections: Some(connections), warnings })
             }
             Err(error) => {

@@ -2,7 +2,6 @@
 //! so where we may, we make it while git lists the project.
 
 use std::cell::Cell;
-use std::ffi::CStr;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
@@ -11,7 +10,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags};
 use tokio::net::TcpListener;
-use vfork::in_child;
+use vfork::{Identity, in_child, set};
 use wire::network::{add_name_server_address, raise_loopback};
 
 const BACKLOG: i32 = 1024;
@@ -22,26 +21,6 @@ pub(crate) struct Namespaces {
     network: OwnedFd,
     /// Bubblewrap fails if the loopback device of a network that it has made is up already.
     is_ours: bool,
-}
-
-/// Who we are in a new user namespace.
-pub(crate) struct Identity {
-    users: String,
-    groups: String,
-}
-
-impl Identity {
-    pub(crate) fn of(user: u32, group: u32) -> Self {
-        let (uid, gid) = (rustix::process::getuid().as_raw(), rustix::process::getgid().as_raw());
-        Self { users: format!("{user} {uid} 1"), groups: format!("{group} {gid} 1") }
-    }
-
-    /// For a child that has just entered one. It only makes system calls.
-    pub(crate) fn assume(&self) -> io::Result<()> {
-        set(c"/proc/self/setgroups", "deny")?;
-        set(c"/proc/self/uid_map", &self.users)?;
-        set(c"/proc/self/gid_map", &self.groups)
-    }
 }
 
 impl Namespaces {
@@ -110,9 +89,4 @@ unsafe fn aside<T>(work: impl Fn() -> io::Result<T>) -> io::Result<T> {
     let child = unsafe { in_child(libc::CLONE_FILES, &|| work().map(|made| result.set(Some(made)))) }?;
     rustix::process::waitpid(Some(child), rustix::process::WaitOptions::empty())?;
     result.take().ok_or(io::ErrorKind::NotFound.into())
-}
-
-fn set(file: &CStr, text: &str) -> io::Result<()> {
-    let file = rustix::fs::open(file, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
-    Ok(rustix::io::write(file, text.as_bytes()).map(drop)?)
 }

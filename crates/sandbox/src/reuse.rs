@@ -23,8 +23,8 @@ pub(crate) fn disarm(spec: &Spec, view: &View) -> Result<()> {
     let is_own = |mount: &&Mount| {
         mount.access == Access::Writable && spec.hidden.iter().any(|own| mount.source.starts_with(own))
     };
-    let places = view.mounts().map(|mount| (&mount.target, mount.source.is_dir()));
-    let others = view.links().map(|(link, _)| link).chain(view.files.iter().map(|(file, _)| file));
+    let places = view.mounts().map(|mount| (mount.target.clone(), mount.source.is_dir()));
+    let others = view.links().map(|(link, _)| link).chain(view.files.iter().map(|(file, _)| file.clone()));
     for (place, is_folder) in places.chain(others.map(|place| (place, false))) {
         for outer in view.mounts().filter(is_own) {
             place

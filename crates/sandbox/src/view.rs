@@ -37,6 +37,13 @@ pub(crate) enum Part {
     File(Vec<u8>),
 }
 
+impl Mount {
+    /// With `source`, which may stand in for its own.
+    pub(crate) fn part(&self, source: PathBuf) -> (PathBuf, Part) {
+        (self.target.clone(), Part::Bind { source, is_writable: self.access != Access::ReadOnly })
+    }
+}
+
 impl View {
     /// Replaces whatever was planned at the same place.
     pub(crate) fn mount(&mut self, mount: Mount) {
@@ -92,10 +99,11 @@ impl View {
     }
 
     /// The symlinks that no mount brings along or covers.
-    pub(crate) fn links(&self) -> impl Iterator<Item = (&PathBuf, &PathBuf)> {
-        self.links.iter().filter(|(link, _)| {
-            !self.shows(link) && !self.mounts.values().any(|mount| mount.target.starts_with(link))
-        })
+    pub(crate) fn links(&self) -> impl Iterator<Item = (PathBuf, Part)> {
+        let is_needed =
+            |link| !self.shows(link) && !self.mounts.values().any(|mount| mount.target.starts_with(link));
+        let needed = self.links.iter().filter(move |(link, _)| is_needed(link));
+        needed.map(|(link, target)| (link.clone(), Part::Link(target.clone())))
     }
 
     fn holder(&self, path: &Path) -> Option<&Mount> {

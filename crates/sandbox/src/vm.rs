@@ -160,7 +160,8 @@ impl<'a> Plan<'a> {
         };
         format!(
             "{} {own} quiet panic=-1 mitigations=off init_on_alloc=0 hardened_usercopy=off lsm=landlock audit=0 \
-             sysctl.kernel.watchdog=0 psi=0 slub_max_order=0 cgroup.memory=nokmem transparent_hugepage=madvise cryptomgr.notests rdinit={} -- {} {} {job} {image}",
+             sysctl.kernel.watchdog=0 sysctl.vm.compaction_proactiveness=0 psi=0 \
+             slub_max_order=0 cgroup.memory=nokmem transparent_hugepage=madvise cryptomgr.notests rdinit={} -- {} {} {job} {image}",
             arch::KERNEL_ARGUMENTS,
             guest[0],
             guest[1..].join(" "),

@@ -124,12 +124,16 @@ impl Tree {
         let kind = entry.header().entry_type();
         match kind {
             EntryType::Directory => {
-                let is_there = fs::statat(&folder, leaf, AtFlags::SYMLINK_NOFOLLOW)
-                    .is_ok_and(|status| FileType::from_raw_mode(status.st_mode).is_dir());
-                if !is_there {
-                    replacing(&folder, leaf, || fs::mkdirat(&folder, leaf, mode))?;
+                let make = || {
+                    let made = fs::mkdirat(&folder, leaf, mode);
+                    match fs::statat(&folder, leaf, AtFlags::SYMLINK_NOFOLLOW) {
+                        Ok(status) if FileType::from_raw_mode(status.st_mode).is_dir() => Ok(status),
+                        other => made.and(other),
+                    }
+                };
+                if !has_mode(replacing(&folder, leaf, make)?, mode) {
+                    fs::chmodat(&folder, leaf, mode, AtFlags::empty())?;
                 }
-                fs::chmodat(&folder, leaf, mode, AtFlags::empty())?;
                 self.folder_times.push((name.to_owned(), times));
             }
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
@@ -144,7 +148,9 @@ impl Tree {
                     io::Write::write_all(&mut file, &self.buffer[..length])?;
                     left -= length as u64;
                 }
-                fs::fchmod(&file, mode)?;
+                if !has_mode(fs::fstat(&file)?, mode) {
+                    fs::fchmod(&file, mode)?;
+                }
                 fs::futimens(&file, &times)?;
             }
             EntryType::Symlink => {
@@ -199,6 +205,11 @@ fn times(entry: &mut Entry<'_, impl Read>) -> io::Result<Timestamps> {
     });
     let time = exact.unwrap_or(whole);
     Ok(Timestamps { last_access: time, last_modification: time })
+}
+
+/// It usually has, and to look is cheaper than to write to a journal.
+fn has_mode(status: fs::Stat, mode: Mode) -> bool {
+    Mode::from_raw_mode(status.st_mode) == mode
 }
 
 fn replacing<T>(folder: &OwnedFd, name: &OsStr, create: impl Fn() -> rustix::io::Result<T>) -> io::Result<T> {

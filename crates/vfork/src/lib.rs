@@ -1,6 +1,8 @@
 //! Starting a process that has work to do before `exec`. The standard library would fork, which copies
 //! the page tables of a process with threads, and costs more than all that work.
 
+mod identity;
+
 use std::cell::Cell;
 use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
 use std::io;
@@ -8,6 +10,8 @@ use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStrExt;
 
 use rustix::process::{Pid, WaitOptions};
+
+pub use self::identity::{Identity, set};
 
 const STACK_BYTES: usize = 64 << 10;
 

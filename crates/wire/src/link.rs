@@ -16,7 +16,7 @@ use self::reset::{Resets, Transport};
 use crate::limits;
 
 /// Raised whenever a message changes. Host and guest must agree exactly.
-pub const VERSION: u32 = 11;
+pub const VERSION: u32 = 12;
 const MAGIC: &[u8; 8] = b"steading";
 
 #[derive(Debug, Clone, Copy)]
@@ -35,6 +35,11 @@ pub enum HandshakeError {
     Version(u32),
 }
 
+/// What a link runs on.
+pub trait Carrier: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
+
+impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Carrier for T {}
+
 /// Opens streams. The link closes when its last clone is dropped.
 #[derive(Debug, Clone)]
 pub struct Link {
@@ -46,13 +51,21 @@ pub struct Link {
 pub struct Incoming(mpsc::Receiver<Stream>);
 
 impl Link {
-    pub async fn connect<T>(transport: T, side: Side) -> Result<(Self, Incoming), HandshakeError>
-    where
-        T: AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    {
+    pub async fn connect(transport: impl Carrier, side: Side) -> Result<(Self, Incoming), HandshakeError> {
         let mut transport = BufStream::new(transport);
-        handshake(&mut transport).await?;
+        greet(&mut transport).await?;
+        check_greeting(&mut transport).await?;
+        Ok(Self::over(transport, side, 0))
+    }
 
+    /// For a guest that is known to be there. It checks the version for both.
+    pub async fn connect_at_once(transport: impl Carrier) -> io::Result<(Self, Incoming)> {
+        let mut transport = BufStream::new(transport);
+        greet(&mut transport).await?;
+        Ok(Self::over(transport, Side::Host, MAGIC.len() + size_of_val(&VERSION)))
+    }
+
+    fn over(transport: BufStream<impl Carrier>, side: Side, unread: usize) -> (Self, Incoming) {
         let mut config = yamux::Config::default();
         config
             .set_max_num_streams(limits::STREAMS)
@@ -64,10 +77,10 @@ impl Link {
         };
         let (requests, requested) = mpsc::channel(limits::STREAMS);
         let (accepted, incoming) = mpsc::channel(limits::STREAMS);
-        let (transport, resets) = Transport::new(transport);
+        let (transport, resets) = Transport::new(transport, unread);
         let connection = yamux::Connection::new(transport.compat(), config, mode);
         tokio::spawn(drive(connection, resets, requested, accepted));
-        Ok((Self { requests }, Incoming(incoming)))
+        (Self { requests }, Incoming(incoming))
     }
 
     /// The other side learns of the stream with its first byte.
@@ -103,11 +116,13 @@ pub async fn splice(
         .map(drop)
 }
 
-async fn handshake(transport: &mut (impl AsyncRead + AsyncWrite + Unpin)) -> Result<(), HandshakeError> {
+async fn greet(transport: &mut impl Carrier) -> io::Result<()> {
     transport.write_all(MAGIC).await?;
     transport.write_u32(VERSION).await?;
-    transport.flush().await?;
+    transport.flush().await
+}
 
+async fn check_greeting(transport: &mut impl Carrier) -> Result<(), HandshakeError> {
     let mut magic = [0; MAGIC.len()];
     transport.read_exact(&mut magic).await?;
     if magic != *MAGIC {
@@ -164,6 +179,20 @@ mod tests {
     async fn another_version_or_program_is_refused() {
         assert!(matches!(handshake_against(b"steading\0\0\0\xff").await, HandshakeError::Version(255)));
         assert!(matches!(handshake_against(b"SSH-2.0-OpenSSH").await, HandshakeError::Foreign));
+    }
+
+    #[tokio::test]
+    async fn a_host_that_does_not_wait_for_the_greeting_is_heard_and_answered() {
+        let (near, far) = tokio::io::duplex(4096);
+        let (host, _) = Link::connect_at_once(near).await.unwrap();
+        let mut stream = host.open().await.unwrap();
+        stream.write_all(b"?").await.unwrap();
+
+        let (_guest, mut incoming) = Link::connect(far, Side::Guest).await.unwrap();
+        let mut asked = incoming.next().await.unwrap();
+        assert_eq!(asked.read_u8().await.unwrap(), b'?');
+        asked.write_all(b"!").await.unwrap();
+        assert_eq!(stream.read_u8().await.unwrap(), b'!');
     }
 
     /// The host's link, and the guest's with its streams.

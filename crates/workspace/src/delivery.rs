@@ -29,12 +29,13 @@ impl Parcel {
     }
 }
 
-/// Files that have been sent, but are perhaps not on the guest's disk yet.
+/// Files that have been sent, but are perhaps not on the guest's disk yet. While it lasts, the guest holds back
+/// the output of any program that has written.
 #[must_use]
 pub struct Delivered(Stream);
 
 impl Delivered {
-    async fn on_disk(mut self) -> Result<()> {
+    async fn on_disk(&mut self) -> Result<()> {
         self.hear().await
     }
 
@@ -46,7 +47,13 @@ impl Delivered {
 }
 
 /// Returns once the files are in place, and the manifest has the stamps that they have there.
-pub async fn deliver(link: &Link, parcels: Vec<Parcel>, manifest: &mut Manifest) -> Result<Delivered> {
+/// With `may_wait`, they can take a second more to reach the disk, so that a command starts sooner.
+pub async fn deliver(
+    link: &Link,
+    parcels: Vec<Parcel>,
+    manifest: &mut Manifest,
+    may_wait: bool,
+) -> Result<Delivered> {
     let Manifest { root_inside: root, sources, ignored, repositories, .. } = manifest;
     let sources =
         sources.iter_mut().filter(|source| source.2 != Stamp::NONE).map(|source| (&source.0, &mut source.2));
@@ -55,7 +62,8 @@ pub async fn deliver(link: &Link, parcels: Vec<Parcel>, manifest: &mut Manifest)
         .collect();
     let (mut batches, mut repositories) = (files.chunks_mut(limits::DELIVERY_BATCH), &mut repositories[..]);
     let questions = batches.len().max(1);
-    let mut delivered = begin_parcels(link, parcels, questions).await?;
+    let mut delivered =
+        begin_parcels(link, parcels, Delivery { questions, may_wait, ..Delivery::default() }).await?;
     for _ in 0..questions {
         let (batch, repositories) = (batches.next().unwrap_or_default(), std::mem::take(&mut repositories));
         let git_dirs = repositories
@@ -81,7 +89,7 @@ pub async fn deliver(link: &Link, parcels: Vec<Parcel>, manifest: &mut Manifest)
 
 impl Storage {
     /// Once the manifest is saved, a missing file is taken for a deleted one, even after a crash.
-    pub async fn secure(&self, delivered: Delivered, manifest: &Manifest) -> Result<()> {
+    pub async fn secure(&self, mut delivered: Delivered, manifest: &Manifest) -> Result<()> {
         delivered.on_disk().await?;
         self.save_manifest(manifest)
     }
@@ -97,15 +105,15 @@ impl Storage {
 }
 
 pub async fn send_parcels(link: &Link, parcels: Vec<Parcel>) -> Result<()> {
-    begin_parcels(link, parcels, 0).await?.on_disk().await
+    begin_parcels(link, parcels, Delivery::default()).await?.on_disk().await
 }
 
-async fn begin_parcels(link: &Link, mut parcels: Vec<Parcel>, questions: usize) -> Result<Delivered> {
+async fn begin_parcels(link: &Link, mut parcels: Vec<Parcel>, delivery: Delivery) -> Result<Delivered> {
     parcels.sort_by(|a, b| a.mount.target.cmp(&b.mount.target));
     let read_only =
         parcels.iter().map(|parcel| &parcel.mount).filter(|mount| mount.access == Access::ReadOnly);
     let read_only = read_only.map(|mount| mount.target.clone().into()).collect();
-    begin(link, Delivery { read_only, questions }, move |packer| {
+    begin(link, Delivery { read_only, ..delivery }, move |packer| {
         let mut parcels = parcels.iter();
         parcels.try_for_each(|Parcel { mount, hidden }| {
             packer.add(&mount.source, &mount.target, &|path, _| !hidden.contains(path))
@@ -115,7 +123,7 @@ async fn begin_parcels(link: &Link, mut parcels: Vec<Parcel>, questions: usize) 
 }
 
 pub async fn send_files(link: &Link, fill: impl tree::Fill) -> Result<()> {
-    begin(link, Delivery { read_only: Vec::new(), questions: 0 }, fill).await?.on_disk().await
+    begin(link, Delivery::default(), fill).await?.on_disk().await
 }
 
 async fn begin(link: &Link, delivery: Delivery, fill: impl tree::Fill) -> Result<Delivered> {

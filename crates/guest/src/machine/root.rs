@@ -25,8 +25,8 @@ pub(super) fn enter(image: Option<&String>) -> Result<()> {
     modules::load_for_boot()?;
     let shared = |label, target: &str| attach_with(disk(label)?, target, "ext4", MountFlags::RDONLY, c"");
     shared(IMAGE_LABEL, "/image")?;
-    // The host made it sparse, so its tables are zero already.
-    attach(disk(OWN_LABEL)?, "/own", "ext4", c"noinit_itable,no_prefetch_block_bitmaps")?;
+    // The host made it sparse, so its tables are zero already. With the lock, a new file's blocks are recorded once.
+    attach(disk(OWN_LABEL)?, "/own", "ext4", c"noinit_itable,no_prefetch_block_bitmaps,dioread_lock")?;
     image.map_or(Ok(()), |image| keep_only_homes_unless_on(image))?;
     for folder in ["/own/upper", "/own/work"] {
         fs_err::create_dir_all(folder)?;

@@ -7,8 +7,9 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tokio::sync::Mutex;
 use wire::machine::DISK;
+
+use crate::arrival::Arrival;
 
 const FLUSH_PERIOD: Duration = Duration::from_millis(200);
 /// Flushing takes at most one part in this many of the time, once it has used up its head start.
@@ -31,49 +32,39 @@ pub(crate) struct Upkeep {
     affordable: Cell<Instant>,
     memory_kills: Cell<u64>,
     is_flushing: Cell<bool>,
-    /// Held while a delivery is flushed, which another flush would only slow.
-    delivery: Mutex<()>,
 }
 
 impl Upkeep {
     pub(crate) fn start(memory_bytes: u64) -> std::io::Result<Rc<Self>> {
         let (disk, affordable) = (Arc::new(File::open(DISK)?), Cell::new(Instant::now()));
-        let (memory_kills, is_flushing, delivery) = Default::default();
+        let (memory_kills, is_flushing) = Default::default();
         tokio::task::spawn_local(release_idle_memory());
-        Ok(Rc::new(Self { disk, memory_bytes, affordable, memory_kills, is_flushing, delivery }))
+        Ok(Rc::new(Self { disk, memory_bytes, affordable, memory_kills, is_flushing }))
     }
 
     /// For once a program has started. What the guest itself writes, it flushes when it is done.
-    pub(crate) fn keep_flushing(self: &Rc<Self>) {
+    pub(crate) fn keep_flushing(self: &Rc<Self>, arrival: &Rc<Arrival>) {
         if !self.is_flushing.replace(true) {
-            let flusher = self.clone();
+            let (flusher, arrival) = (self.clone(), arrival.clone());
             tokio::task::spawn_local(async move {
                 loop {
                     tokio::time::sleep(FLUSH_PERIOD).await;
-                    flusher.flush_if_affordable().await;
+                    if !arrival.is_untouched() {
+                        arrival.secured().await;
+                        flusher.flush_if_affordable().await;
+                    }
                 }
             });
         }
     }
 
     pub(crate) async fn flush(&self) {
-        drop(self.delivery.lock().await);
-        self.sync().await;
-    }
-
-    pub(crate) async fn flush_delivery(&self) {
-        let _turn = self.delivery.lock().await;
-        self.sync().await;
-    }
-
-    async fn sync(&self) {
         let (disk, began) = (self.disk.clone(), Instant::now());
         let _ = tokio::task::spawn_blocking(move || rustix::fs::syncfs(&disk)).await;
         self.affordable.set(self.affordable.get().max(began) + began.elapsed() * DUTY);
     }
 
     pub(crate) async fn flush_before_output(self: &Rc<Self>) {
-        drop(self.delivery.lock().await);
         let upkeep = self.clone();
         let flushing = tokio::task::spawn_local(async move { upkeep.flush_if_affordable().await });
         if tokio::time::timeout(OUTPUT_DELAY, flushing).await.is_err() {

@@ -15,3 +15,5 @@ dpkg --install --force-depends --force-confold --skip-same-version /seed/first/*
 set -- /seed/rest/*.deb
 [ ! -e "$1" ] || apt-get install --yes --no-install-recommends -o Dpkg::Use-Pty=0 -o Dpkg::Options::=--force-confold "$@"
 rm -rf /seed /var/cache/apt/*.bin
+# Each program then opens one file for its locale, and not a dozen.
+localedef --add-to-archive /usr/lib/locale/C.*

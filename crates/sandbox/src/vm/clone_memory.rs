@@ -1,7 +1,6 @@
 //! A clone's memory, in its VMM. The first read of a page stops the machine, and the first write stops it again
 //! for a private copy. A page that has its copy already stops it only once.
 
-use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
@@ -9,7 +8,8 @@ use anyhow::Result;
 
 /// An image's programs decide what is written, and every clone pays for it.
 const MOST_PAGES: usize = 3072;
-const PAGES_PER_CALL: usize = libc::UIO_MAXIOV as usize;
+/// The kernel takes hold of no more before it begins to write.
+const PAGES_PER_CALL: usize = 512;
 /// In an entry of `/proc/PID/pagemap`.
 const PRESENT: u64 = 1 << 63;
 const FROM_FILE: u64 = 1 << 61;
@@ -57,33 +57,37 @@ impl CloneMemory {
         Ok(written)
     }
 
-    /// Writes a byte of each page back as it is, so nothing else may be writing.
-    pub(super) fn copy(&self, pages: &[usize]) -> io::Result<()> {
+    pub(super) fn copy(&self, pages: &[usize]) {
         let (ours, theirs) = pages.split_at(pages.len() / 2);
         std::thread::scope(|scope| {
-            std::thread::Builder::new().spawn_scoped(scope, || self.touch(theirs))?;
-            self.touch(ours)
-        })
+            let _ = std::thread::Builder::new().spawn_scoped(scope, || self.touch(theirs));
+            self.touch(ours);
+        });
     }
 
-    fn touch(&self, pages: &[usize]) -> io::Result<()> {
-        let first_byte = |page: &usize| {
-            let part = self.parts.iter().find(|part| part.in_file.contains(page))?;
-            let address = (part.address + page - part.in_file.start) * rustix::param::page_size();
-            Some(libc::iovec { iov_base: std::ptr::without_provenance_mut(address), iov_len: 1 })
-        };
-        for theirs in pages.iter().filter_map(first_byte).collect::<Vec<_>>().chunks(PAGES_PER_CALL) {
-            let mut bytes = [0_u8; PAGES_PER_CALL];
-            let ours = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: theirs.len() };
-            for transfer in [libc::process_vm_readv, libc::process_vm_writev] {
-                // SAFETY: of our memory, the call uses only the list and `bytes`, which has one for each entry.
-                let done = unsafe { transfer(self.process, &ours, 1, theirs.as_ptr(), theirs.len() as _, 0) };
-                if done != theirs.len() as isize {
-                    return Err(io::Error::last_os_error());
-                }
+    /// The kernel makes its copies for a write, which then fails, having nothing to read from. So no byte changes.
+    fn touch(&self, pages: &[usize]) {
+        let size = rustix::param::page_size();
+        for Part { in_file, address } in &self.parts {
+            let pages: Vec<_> = pages.iter().filter(|page| in_file.contains(page)).collect();
+            for run in pages.chunk_by(|a, b| *a + 1 == **b).flat_map(|run| run.chunks(PAGES_PER_CALL)) {
+                let span = |page: usize| libc::iovec {
+                    iov_base: std::ptr::without_provenance_mut(page * size),
+                    iov_len: run.len() * size,
+                };
+                // SAFETY: the call only reads our memory, and none is at the address zero.
+                unsafe {
+                    libc::process_vm_writev(
+                        self.process,
+                        &span(0),
+                        1,
+                        &span(address + run[0] - in_file.start),
+                        1,
+                        0,
+                    )
+                };
             }
         }
-        Ok(())
     }
 }
 
@@ -115,7 +119,7 @@ mod tests {
         let memory = CloneMemory::of(std::process::id() as _, file.path().to_str().unwrap()).unwrap();
         assert!(*mapped == content[size..] && memory.written().unwrap().is_empty());
 
-        memory.copy(&(0..2500).chain([2999, 3000]).collect::<Vec<_>>()).unwrap();
+        memory.copy(&(0..2500).chain([2999, 3000]).collect::<Vec<_>>());
         assert_eq!(memory.written().unwrap(), (1..2500).chain([2999]).collect::<Vec<_>>());
         assert!(*mapped == content[size..]);
     }

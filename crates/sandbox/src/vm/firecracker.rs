@@ -62,15 +62,17 @@ pub fn check_version(account: &Account, program: &Path) -> Result<String> {
 pub(super) async fn start(plan: &Plan<'_>) -> Result<Started> {
     if plan.vm.uses_snapshot && !plan.vm.disk.exists() {
         let snapshot = Snapshot::of(plan)?;
+        let mut rehearsed = Ok(());
         if let Some(draft) = snapshot.draft().await? {
-            take_snapshot(plan, &draft.files).await?;
-            // Clones start without its result too, only more slowly.
-            let _ = try_out(plan, &draft.files).await;
+            rehearsed = take_snapshot(plan, &draft.files).await?.and(try_out(plan, &draft.files).await);
             draft.keep()?;
         }
         // It may be damaged, or from another processor. The next start makes a new one.
         match restore(plan, &snapshot, &plan.vm.disk).await {
-            Ok((started, sockets)) => {
+            Ok((mut started, sockets)) => {
+                started.0.warning = rehearsed
+                    .err()
+                    .map(|error| format!("clones of this image will be slower to start: {error:#}"));
                 tokio::task::spawn_blocking(|| drop(sockets));
                 return Ok(started);
             }
@@ -116,19 +118,20 @@ pub(super) fn boot(
     Ok((sockets.spawn(jail, &["--config-file", &format!("{SOCKETS}/config")])?, sockets, initramfs))
 }
 
-/// Of a guest that has only rehearsed: no workspace, no certificate, no placeholder.
-async fn take_snapshot(plan: &Plan<'_>, snapshot: &Snapshot) -> Result<()> {
+/// Of a guest that has only rehearsed: no workspace, no certificate, no placeholder. The inner result is the
+/// rehearsal's, without which the snapshot works too.
+async fn take_snapshot(plan: &Plan<'_>, snapshot: &Snapshot) -> Result<Result<()>> {
     let (mut monitor, sockets, _initramfs) = boot(plan, &snapshot.disk(), Some(snapshot))?;
     let (link, _) = monitor.attend(BOOT_TIMEOUT, sockets.link()).await?;
     let rehearsing = async move { Ok(rehearsal::play(&link, rehearsal::USE_TOOLS, &plan.spec.folder).await) };
-    // An image in which it fails is only slower to start.
-    let _ = monitor.attend(BOOT_TIMEOUT, rehearsing).await?;
+    let rehearsed = monitor.attend(BOOT_TIMEOUT, rehearsing).await?;
     // The guest answers again once it has tidied up.
     let (link, mut incoming) = monitor.attend(BOOT_TIMEOUT, sockets.link()).await?;
     drop(link);
     incoming.next().await;
     tokio::time::sleep(SETTLING).await;
-    save(&mut monitor, &sockets).await.context("could not take the image's snapshot")
+    save(&mut monitor, &sockets).await.context("could not take the image's snapshot")?;
+    Ok(rehearsed)
 }
 
 /// Learns from one clone which pages all of them write.
@@ -147,7 +150,7 @@ async fn try_out(plan: &Plan<'_>, snapshot: &Snapshot) -> Result<()> {
 /// Ends the VMM. Its file of memory gains the pages that have changed since it was loaded.
 pub(super) async fn save(monitor: &mut Monitor, sockets: &Sockets) -> Result<()> {
     let saving = async {
-        sockets.call("PATCH", "/vm", json!({ "state": "Paused" })).await?;
+        sockets.set_state("Paused").await?;
         let request = json!({ "snapshot_type": "Diff", "snapshot_path": STATE, "mem_file_path": MEMORY });
         sockets.call("PUT", "/snapshot/create", request).await
     };
@@ -158,36 +161,38 @@ pub(super) async fn save(monitor: &mut Monitor, sockets: &Sockets) -> Result<()>
 
 async fn restore(plan: &Plan<'_>, snapshot: &Snapshot, own_disk: &Path) -> Result<(Started, Sockets)> {
     let fill_disk = disk::begin_copy(&snapshot.disk(), own_disk)?;
-    let (mut monitor, sockets) = load(plan, snapshot, own_disk, Access::ReadOnly, fill_disk).await?;
-    let link = monitor.attend(BOOT_TIMEOUT, sockets.link()).await?;
+    let (mut monitor, sockets) = spawn_for(plan, snapshot, own_disk, Access::ReadOnly)?;
+    let restoring = async {
+        let (filling, written) = (tokio::task::spawn_blocking(fill_disk), snapshot.written_pages());
+        sockets.load(Access::ReadOnly).await?;
+        // A host that forbids tracing forbids this too.
+        let _ = sockets.memory().await.map(|memory| memory.copy(&written));
+        filling.await??;
+        sockets.set_state("Resumed").await?;
+        Ok(Link::connect_at_once(sockets.dial(NO_LIFELINE).await?).await?)
+    };
+    let link = monitor.attend(BOOT_TIMEOUT, restoring).await?;
     Ok(((monitor, link), sockets))
 }
 
-/// With a snapshot that is writable, it can be saved there again. `meanwhile` is done before the guest goes on.
-pub(super) async fn load(
+/// Goes on from `snapshot`, where it can be saved again.
+pub(super) async fn wake(plan: &Plan<'_>, snapshot: &Snapshot) -> Result<(Monitor, Sockets)> {
+    let (mut monitor, sockets) = spawn_for(plan, snapshot, &plan.vm.disk, Access::Writable)?;
+    monitor.attend(BOOT_TIMEOUT, sockets.load(Access::Writable)).await?;
+    monitor.attend(BOOT_TIMEOUT, sockets.set_state("Resumed")).await?;
+    Ok((monitor, sockets))
+}
+
+/// A VMM that can load `snapshot`.
+fn spawn_for(
     plan: &Plan<'_>,
     snapshot: &Snapshot,
     own_disk: &Path,
     access: Access,
-    meanwhile: impl FnOnce() -> Result<()> + Send + 'static,
 ) -> Result<(Monitor, Sockets)> {
     let (mut jail, sockets) = (plan.jail(own_disk), Sockets::new(plan)?);
     snapshot.mounts([STATE, MEMORY], access).into_iter().for_each(|mount| jail.mount(mount));
-    let mut monitor = sockets.spawn(jail, &[])?;
-    let preparing = tokio::task::spawn_blocking(meanwhile);
-    // The file is mapped, so clones share every page that they do not write.
-    let memory = json!({ "backend_type": "File", "backend_path": MEMORY });
-    let request = json!({ "snapshot_path": STATE, "mem_backend": memory, "track_dirty_pages": access == Access::Writable });
-    let loading = async {
-        let written = snapshot.written_pages();
-        sockets.call("PUT", "/snapshot/load", request).await?;
-        // A host that forbids tracing forbids this too.
-        let _ = sockets.memory().await.map(|memory| memory.copy(&written));
-        preparing.await??;
-        sockets.call("PATCH", "/vm", json!({ "state": "Resumed" })).await
-    };
-    monitor.attend(BOOT_TIMEOUT, loading).await?;
-    Ok((monitor, sockets))
+    Ok((sockets.spawn(jail, &[])?, sockets))
 }
 
 /// The folder of one Firecracker's sockets. Once it is gone, nothing else can connect.
@@ -210,6 +215,17 @@ impl Sockets {
         let options = format!("--api-sock {SOCKETS}/api --log-path {SOCKETS}/log --level Warning");
         let arguments: Vec<_> = options.split(' ').chain(more.iter().copied()).collect();
         Monitor::spawn(jail, &arguments, (open(OFlags::RDONLY)?, open(OFlags::WRONLY)?), None)
+    }
+
+    async fn load(&self, access: Access) -> Result<()> {
+        // The file is mapped, so clones share every page that they do not write.
+        let memory = json!({ "backend_type": "File", "backend_path": MEMORY });
+        let request = json!({ "snapshot_path": STATE, "mem_backend": memory, "track_dirty_pages": access == Access::Writable });
+        self.call("PUT", "/snapshot/load", request).await
+    }
+
+    async fn set_state(&self, state: &str) -> Result<()> {
+        self.call("PATCH", "/vm", json!({ "state": state })).await
     }
 
     async fn memory(&self) -> Result<CloneMemory> {

@@ -93,11 +93,8 @@ impl<'a> Jail<'a> {
         self.view.show(&program, Access::ReadOnly);
         package_store::add(&mut self.view, self.account, &[], Vec::new)?;
 
-        let bind = |Mount { source, target, access }: &Mount| {
-            (target.clone(), Part::Bind { source: source.clone(), is_writable: *access != Access::ReadOnly })
-        };
-        let mut parts: Vec<_> = self.view.mounts().map(bind).collect();
-        parts.extend(self.view.links().map(|(link, target)| (link.clone(), Part::Link(target.clone()))));
+        let bound = self.view.mounts().map(|mount| mount.part(mount.source.clone()));
+        let mut parts: Vec<_> = bound.chain(self.view.links()).collect();
         // The tools for disks want a table of mounts.
         parts.push(("/etc/mtab".into(), Part::Link("/dev/null".into())));
         // One executable may be many programs, which it tells apart by name.

@@ -29,6 +29,8 @@ const END_TIMEOUT: Duration = Duration::from_secs(10);
 pub(crate) struct Monitor {
     pub(crate) process: Process,
     pub(crate) logs: Logs,
+    /// What has gone wrong in its start, without ending it.
+    pub(crate) warning: Option<String>,
     readers: JoinSet<()>,
     pub(crate) parking: Option<Box<Parking>>,
 }
@@ -84,7 +86,7 @@ impl Monitor {
         for (source, kept) in [console.into(), log.into()].into_iter().zip(logs.0.clone()) {
             readers.spawn(keep_end(pipe::Receiver::from_owned_fd(source)?, kept));
         }
-        Ok(Self { process, logs, readers, parking: None })
+        Ok(Self { process, logs, warning: None, readers, parking: None })
     }
 
     /// Waits for `step` of a start, unless the VMM ends first or `limit` passes. A failure ends the VMM.

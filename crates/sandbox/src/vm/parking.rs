@@ -13,7 +13,7 @@ use wire::link::{Link, Side};
 use super::firecracker::{self, BOOT_TIMEOUT, Sockets};
 use super::snapshot::Snapshot;
 use super::{Monitor, Plan, Started};
-use crate::{Access, Spec};
+use crate::Spec;
 
 pub(crate) struct Parking {
     spec: Spec,
@@ -74,8 +74,7 @@ impl Parking {
             fs_err::File::open(memory_folder(&plan.vm.disk))?.sync_all()?;
         }
         let (mut monitor, sockets, _initramfs) = if is_parked {
-            let (monitor, sockets) =
-                firecracker::load(&plan, &files, &plan.vm.disk, Access::Writable, || Ok(())).await?;
+            let (monitor, sockets) = firecracker::wake(&plan, &files).await?;
             (monitor, sockets, None)
         } else {
             let (monitor, sockets, initramfs) = firecracker::boot(&plan, &plan.vm.disk, Some(&files))?;

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use anyhow::Result;
 use wire::link::Link;
 use wire::machine::{Delivery, Machine, Question, STAGES, Stamps};
-use wire::{Confinement, ImageSetup, Open, Setup, frame};
+use wire::{Ack, Confinement, ImageSetup, Open, Setup, frame};
 
 /// Before a snapshot. Every clone then finds these cached, and shares them.
 pub(super) const USE_TOOLS: &str = r#"for program in bash git ls; do $program --version; done
@@ -45,11 +45,15 @@ pub(super) async fn play(link: &Link, script: &str, scratch: &Path) -> Result<()
     };
     frame::receive::<Vec<String>>(&mut link.request(&Open::Setup(setup)).await?).await?;
 
-    let mut delivery = link.request(&Open::Deliver(Delivery { read_only: Vec::new(), questions: 1 })).await?;
+    let mut delivery = link
+        .request(&Open::Deliver(Delivery { questions: 1, may_wait: true, ..Delivery::default() }))
+        .await?;
     tree::send(&mut delivery, move |packer| packer.add(props.path(), &stage, &|_, _| true)).await?;
     frame::send(&mut delivery, &Question::default()).await?;
     frame::receive::<Result<Stamps, String>>(&mut delivery).await?.map_err(anyhow::Error::msg)?;
 
     let mut program = link.request(&Open::Exec(crate::command_of(["sh", "-c", script]))).await?;
-    Ok(tokio::io::copy(&mut program, &mut tokio::io::sink()).await.map(drop)?)
+    let (mut nowhere, secured) =
+        (tokio::io::sink(), async move { frame::receive::<Ack>(&mut delivery).await });
+    tokio::try_join!(tokio::io::copy(&mut program, &mut nowhere), secured)?.1.map_err(anyhow::Error::msg)
 }

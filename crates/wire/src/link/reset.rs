@@ -5,7 +5,7 @@ use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use tokio::io::{AsyncRead, AsyncWrite, BufStream, ReadBuf};
+use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, BufStream, ReadBuf};
 use tokio::sync::mpsc;
 use tokio_util::compat::{Compat, FuturesAsyncReadCompatExt};
 
@@ -25,6 +25,8 @@ pub(super) struct Transport<T> {
     resets: mpsc::UnboundedReceiver<u32>,
     /// Since a write last had to wait.
     flushes: u8,
+    /// What is still to come of a greeting that nobody has waited for.
+    unread: usize,
 }
 
 impl Stream {
@@ -42,9 +44,9 @@ impl Drop for Stream {
 }
 
 impl<T: AsyncRead + AsyncWrite + Unpin> Transport<T> {
-    pub(super) fn new(buffered: BufStream<T>) -> (Self, Resets) {
+    pub(super) fn new(buffered: BufStream<T>, unread: usize) -> (Self, Resets) {
         let (sender, resets) = mpsc::unbounded_channel();
-        (Self { buffered, resets, flushes: 0 }, sender)
+        (Self { buffered, resets, flushes: 0, unread }, sender)
     }
 
     /// A reset must neither split a frame nor overtake its stream's last ones. Each round of yamux flushes, takes a
@@ -81,6 +83,13 @@ impl<T: AsyncRead + AsyncWrite + Unpin> AsyncRead for Transport<T> {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         self.send_reset(context)?;
+        while self.unread > 0
+            && let length @ 1.. = ready!(Pin::new(&mut self.buffered).poll_fill_buf(context))?.len()
+        {
+            let length = length.min(self.unread);
+            Pin::new(&mut self.buffered).consume(length);
+            self.unread -= length;
+        }
         Pin::new(&mut self.buffered).poll_read(context, buffer)
     }
 }

@@ -1,0 +1,87 @@
+//! A delivery, from when its files are in place until the host has noted that they are on the disk. Until then a
+//! crash would lose all work on them, so the host may hear of none.
+
+use std::cell::RefCell;
+use std::ffi::CString;
+use std::io;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::time::Duration;
+
+use tokio::sync::{Mutex, MutexGuard, Notify};
+use wire::machine::DISK;
+
+/// A flush would slow a command's start, so it waits this long for the command to write.
+const LONGEST_WAIT: Duration = Duration::from_secs(1);
+/// What is written through a mapping shows only when the file is closed.
+const CHANGES: u64 = libc::FAN_MODIFY
+    | libc::FAN_CLOSE_WRITE
+    | libc::FAN_ATTRIB
+    | libc::FAN_CREATE
+    | libc::FAN_DELETE
+    | libc::FAN_MOVE
+    | libc::FAN_ONDIR;
+
+#[derive(Default)]
+pub(crate) struct Arrival {
+    turn: Mutex<()>,
+    /// It has something to read once the disk has changed.
+    watch: RefCell<Option<OwnedFd>>,
+    needed: Notify,
+}
+
+pub(crate) struct Unsecured<'a>(
+    &'a Arrival,
+    #[expect(dead_code, reason = "it is only held")] MutexGuard<'a, ()>,
+);
+
+impl Arrival {
+    /// It lasts as long as the result.
+    pub(crate) async fn begin(&self, may_wait: bool) -> Unsecured<'_> {
+        let unsecured = Unsecured(self, self.turn.lock().await);
+        self.watch.replace(may_wait.then(watch_disk).and_then(Result::ok));
+        unsecured
+    }
+
+    /// Whether it is known that nothing has been written since, so that there is nothing to lose.
+    pub(crate) fn is_untouched(&self) -> bool {
+        self.watch.borrow().as_ref().is_some_and(|watch| rustix::io::ioctl_fionread(watch) == Ok(0))
+    }
+
+    pub(crate) fn hurry(&self) {
+        self.needed.notify_one();
+    }
+
+    pub(crate) async fn secured(&self) {
+        self.hurry();
+        drop(self.turn.lock().await);
+    }
+}
+
+impl Unsecured<'_> {
+    pub(crate) async fn until_needed(&self) {
+        if self.0.is_untouched() {
+            let _ = tokio::time::timeout(LONGEST_WAIT, self.0.needed.notified()).await;
+        }
+    }
+}
+
+impl Drop for Unsecured<'_> {
+    fn drop(&mut self) {
+        // Closing one takes the kernel milliseconds.
+        if let Some(watch) = self.0.watch.take() {
+            tokio::task::spawn_blocking(|| drop(watch));
+        }
+    }
+}
+
+fn watch_disk() -> io::Result<OwnedFd> {
+    let checked = |result| if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) };
+    let (disk, whole) = (CString::new(DISK)?, libc::FAN_MARK_ADD | libc::FAN_MARK_FILESYSTEM);
+    // SAFETY: the descriptor is new, and the path outlives the call.
+    unsafe {
+        let watch =
+            OwnedFd::from_raw_fd(checked(libc::fanotify_init(libc::FAN_CLOEXEC | libc::FAN_REPORT_FID, 0))?);
+        checked(libc::fanotify_mark(watch.as_raw_fd(), whole, CHANGES, libc::AT_FDCWD, disk.as_ptr()))?;
+        Ok(watch)
+    }
+}
