@@ -99,25 +99,6 @@ fn a_killed_vmm_is_a_clear_error_and_loses_no_work(rig: Rig) {
     assert_eq!(rig.confined_processes(), Vec::<PathBuf>::new());
 }
 
-/// The project reaches the disk only once there is something to lose.
-fn a_first_change_of_any_kind_survives_as_soon_as_it_is_heard_of(rig: Rig) {
-    let crash_after = |change: &str| {
-        let child =
-            start_until_output(rig.script(&format!("{change}; echo ready; read -r _")).stdin(Stdio::piped()));
-        rustix::process::kill_process(pid(&find_vmm(&rig).unwrap()), Signal::KILL).unwrap();
-        Ran::after(child).exited(125).said(&["its VMM was killed"]);
-        rig.steading(&["diff"]).succeeded().stdout
-    };
-    assert_eq!(crash_after(":"), "");
-    for (change, shown) in [
-        ("exec 3>> README; echo more >&3", "+more"),
-        ("chmod +x README", "new mode 100755"),
-        ("rm README", "deleted file"),
-    ] {
-        assert_holds(&crash_after(change), &[shown]);
-    }
-}
-
 fn its_size_is_a_setting_and_filling_it_is_a_clear_error(mut rig: Rig) {
     rig.config("[sandbox]\ncpus = 1\nmemory = '256 MiB'\ndisk = '100 MiB'\nprocesses = 100");
     rig.flags[3] = "base".into();
@@ -325,7 +306,6 @@ on_backends!([qemu, firecracker]
     neither_the_vm_nor_its_vmm_has_a_host_file_a_secret_or_a_network
     the_project_arrives_whole_and_the_user_hears_what_needs_installing_again
     a_killed_vmm_is_a_clear_error_and_loses_no_work
-    a_first_change_of_any_kind_survives_as_soon_as_it_is_heard_of
     its_size_is_a_setting_and_filling_it_is_a_clear_error
     memory_that_the_guest_frees_goes_back_to_the_host
     the_console_is_logged_as_text_and_without_secrets
@@ -397,6 +377,26 @@ mod snapshots {
         assert!(rig.outside("used").exists());
     }
 
+    /// The project reaches the disk only once there is something to lose.
+    fn a_first_change_of_any_kind_survives_as_soon_as_it_is_heard_of(rig: Rig) {
+        let crash_after = |change: &str| {
+            let child = start_until_output(
+                rig.script(&format!("{change}; echo ready; read -r _")).stdin(Stdio::piped()),
+            );
+            rustix::process::kill_process(pid(&find_vmm(&rig).unwrap()), Signal::KILL).unwrap();
+            Ran::after(child).exited(125).said(&["its VMM was killed"]);
+            rig.steading(&["diff"]).succeeded().stdout
+        };
+        assert_eq!(crash_after(":"), "");
+        for (change, shown) in [
+            ("exec 3>> README; echo more >&3", "+more"),
+            ("chmod +x README", "new mode 100755"),
+            ("rm README", "deleted file"),
+        ] {
+            assert_holds(&crash_after(change), &[shown]);
+        }
+    }
+
     fn a_damaged_snapshot_costs_only_a_cold_boot(rig: Rig) {
         let rig = with_own_images(rig, ":");
         rig.steading(&["exec", "true"]).succeeded();
@@ -432,6 +432,7 @@ mod snapshots {
         a_clone_has_no_trace_of_the_rehearsal
         a_clone_gets_its_copies_of_the_pages_that_a_trial_wrote
         bubblewrap_confines_the_vmm_where_steading_may_not
+        a_first_change_of_any_kind_survives_as_soon_as_it_is_heard_of
         a_damaged_snapshot_costs_only_a_cold_boot
         doctor_offers_to_make_it_the_default
         a_guest_that_never_boots_is_given_up_on
