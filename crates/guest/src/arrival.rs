@@ -1,5 +1,5 @@
-//! A delivery, from when its files are in place until the host has noted that they are on the disk. Until then a
-//! crash would lose all work on them, so the host may hear of none.
+//! A delivery, from when its files are in place until they would survive a crash. That would also lose all work
+//! on them, so the host may hear of none before.
 
 use std::cell::RefCell;
 use std::ffi::CString;

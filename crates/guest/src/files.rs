@@ -36,7 +36,10 @@ pub(crate) async fn take_delivery(
     unsecured.until_needed().await;
     processes.flush_delivery().await;
     frame::send(&mut stream, &taken).await?;
-    Ok(stream.read(&mut [0]).await.map(drop)?)
+    if delivery.may_wait {
+        let _ = stream.read(&mut [0]).await;
+    }
+    Ok(())
 }
 
 pub(crate) async fn put(

@@ -50,13 +50,13 @@ pub struct Machine {
 
 /// Then a tar stream from the host, and as many [`Question`]s as it says. The guest answers each with a
 /// `Result<Stamps, String>` once the files are in place, and ends with an [`crate::Ack`] once they are on its disk.
-/// It reports no later write until the host has ended the stream too.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Delivery {
     /// These are made so once all has arrived.
     pub read_only: Vec<OsString>,
     pub questions: usize,
-    /// The host does not wait for that end, so it may be put off while nothing else is written.
+    /// The host does not wait for that end, so it may be put off while nothing else is written. The guest then
+    /// reports no later write until the host has ended the stream too.
     pub may_wait: bool,
 }
 

@@ -29,8 +29,7 @@ impl Parcel {
     }
 }
 
-/// Files that have been sent, but are perhaps not on the guest's disk yet. While it lasts, the guest holds back
-/// the output of any program that has written.
+/// Files that have been sent, but are perhaps not on the guest's disk yet.
 #[must_use]
 pub struct Delivered(Stream);
 
@@ -47,7 +46,8 @@ impl Delivered {
 }
 
 /// Returns once the files are in place, and the manifest has the stamps that they have there.
-/// With `may_wait`, they can take a second more to reach the disk, so that a command starts sooner.
+/// With `may_wait`, they can take a second more to reach the disk, so that a command starts sooner. Once that
+/// has written anything, the guest holds its output back until the result is dropped.
 pub async fn deliver(
     link: &Link,
     parcels: Vec<Parcel>,
