@@ -2,13 +2,12 @@
 //! on them, so the host may hear of none before.
 
 use std::cell::RefCell;
-use std::ffi::CString;
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::time::Duration;
 
 use tokio::sync::{Mutex, MutexGuard, Notify};
-use wire::machine::DISK;
 
 /// A flush would slow a command's start, so it waits this long for the command to write.
 const LONGEST_WAIT: Duration = Duration::from_secs(1);
@@ -35,10 +34,10 @@ pub(crate) struct Unsecured<'a>(
 );
 
 impl Arrival {
-    /// It lasts as long as the result.
-    pub(crate) async fn begin(&self, may_wait: bool) -> Unsecured<'_> {
+    /// It lasts as long as the result. With the `disk` that has the files, their flush waits until it is needed.
+    pub(crate) async fn begin(&self, disk: Option<&File>) -> Unsecured<'_> {
         let unsecured = Unsecured(self, self.turn.lock().await);
-        self.watch.replace(may_wait.then(watch_disk).and_then(Result::ok));
+        self.watch.replace(disk.and_then(|disk| watch(disk).ok()));
         unsecured
     }
 
@@ -74,14 +73,14 @@ impl Drop for Unsecured<'_> {
     }
 }
 
-fn watch_disk() -> io::Result<OwnedFd> {
+fn watch(disk: &File) -> io::Result<OwnedFd> {
     let checked = |result| if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) };
-    let (disk, whole) = (CString::new(DISK)?, libc::FAN_MARK_ADD | libc::FAN_MARK_FILESYSTEM);
-    // SAFETY: the descriptor is new, and the path outlives the call.
+    let whole = libc::FAN_MARK_ADD | libc::FAN_MARK_FILESYSTEM;
+    // SAFETY: the descriptor is new, and neither call takes a pointer but null.
     unsafe {
         let watch =
             OwnedFd::from_raw_fd(checked(libc::fanotify_init(libc::FAN_CLOEXEC | libc::FAN_REPORT_FID, 0))?);
-        checked(libc::fanotify_mark(watch.as_raw_fd(), whole, CHANGES, libc::AT_FDCWD, disk.as_ptr()))?;
+        checked(libc::fanotify_mark(watch.as_raw_fd(), whole, CHANGES, disk.as_raw_fd(), std::ptr::null()))?;
         Ok(watch)
     }
 }

@@ -28,7 +28,7 @@ pub(crate) async fn take_delivery(
     };
     let taken: Ack =
         taking.await.map_err(|error| processes.exhausted().unwrap_or_else(|| format!("{error:#}")));
-    let unsecured = processes.arrival.begin(delivery.may_wait).await;
+    let unsecured = processes.arrival.begin(processes.disk().filter(|_| delivery.may_wait)).await;
     for _ in 0..delivery.questions {
         let question = frame::receive(&mut stream).await?;
         frame::send(&mut stream, &taken.clone().map(|()| stamps(question))).await?;

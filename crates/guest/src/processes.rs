@@ -4,6 +4,7 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
+use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
@@ -133,6 +134,11 @@ impl Processes {
                 upkeep.flush_before_output().await;
             }
         }
+    }
+
+    /// A virtual machine's own.
+    pub(crate) fn disk(&self) -> Option<&File> {
+        Some(&self.upkeep.as_ref()?.disk)
     }
 
     pub(crate) fn exhausted(&self) -> Option<String> {

@@ -26,7 +26,7 @@ const WORTH_RELEASING_BYTES: u64 = 64 << 20;
 const FULL_BELOW_BYTES: u64 = 16 << 20;
 
 pub(crate) struct Upkeep {
-    disk: Arc<File>,
+    pub(crate) disk: Arc<File>,
     memory_bytes: u64,
     /// When flushing is next within its share of the time.
     affordable: Cell<Instant>,
