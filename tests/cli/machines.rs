@@ -348,7 +348,7 @@ mod snapshots {
             .printed("0\n");
     }
 
-    fn a_clone_gets_its_copies_of_the_pages_that_a_trial_wrote(rig: Rig) {
+    fn a_clone_starts_with_its_copies_of_the_pages_that_a_trial_wrote(rig: Rig) {
         let rig = with_own_images(rig, ":");
         rig.steading(&["exec", "true"]).succeeded();
         let snapshot = PathBuf::from(rig.sh("echo ../data/images/names/tiny/snapshots/*").trim());
@@ -356,20 +356,27 @@ mod snapshots {
         let list = rig.project.join(snapshot).join("written");
         assert!(list.metadata().unwrap().len() > 100 * size_of::<usize>() as u64);
 
+        let copied_mib = || {
+            let mut child = start_until_output(
+                rig.command(&["exec", "sh", "-c", "echo ready; read -r _ || :"]).stdin(Stdio::piped()),
+            );
+            let status = std::fs::read_to_string(find_vmm(&rig).unwrap().join("status")).unwrap();
+            drop(child.stdin.take());
+            Ran::after(child).succeeded();
+            status
+                .split_whitespace()
+                .skip_while(|word| *word != "RssAnon:")
+                .nth(1)
+                .unwrap()
+                .parse::<u64>()
+                .unwrap()
+                >> 10
+        };
+        let usual = copied_mib();
         // The first 100 MiB, a page that no machine has, and half an entry.
         let pages = (0..25_600).chain([usize::MAX]).flat_map(usize::to_ne_bytes);
         std::fs::write(&list, pages.chain([1, 2, 3]).collect::<Vec<_>>()).unwrap();
-        let mut child = start_until_output(
-            rig.command(&["exec", "sh", "-c", "echo ready; read -r _ || :"]).stdin(Stdio::piped()),
-        );
-        let status = find_vmm(&rig).unwrap().join("status");
-        wait_until("they are copied", || {
-            let status = std::fs::read_to_string(&status).unwrap();
-            let mut words = status.split_whitespace().skip_while(|word| *word != "RssAnon:");
-            words.nth(1).unwrap().parse::<u64>().unwrap() > 95 << 10
-        });
-        drop(child.stdin.take());
-        Ran::after(child).succeeded();
+        assert!(copied_mib() > usual + 80);
     }
 
     fn bubblewrap_confines_the_vmm_where_steading_may_not(mut rig: Rig) {
@@ -430,7 +437,7 @@ mod snapshots {
     on_backends!([firecracker]
         clones_have_the_time_their_own_randomness_and_their_own_identity
         a_clone_has_no_trace_of_the_rehearsal
-        a_clone_gets_its_copies_of_the_pages_that_a_trial_wrote
+        a_clone_starts_with_its_copies_of_the_pages_that_a_trial_wrote
         bubblewrap_confines_the_vmm_where_steading_may_not
         a_first_change_of_any_kind_survives_as_soon_as_it_is_heard_of
         a_damaged_snapshot_costs_only_a_cold_boot
