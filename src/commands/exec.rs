@@ -50,11 +50,10 @@ pub async fn run(home: &Home, mut flags: Exec, json: bool) -> Result<u8> {
     let Some(mut running) = started else { return Ok(status::INTERRUPTED) };
 
     let work = async {
-        let filling = async { if hired.is_empty() { running.filled().await } else { running.ready().await } };
         tokio::select! {
             biased;
             () = signals.stopping() => return Ok(Ending::Interrupted),
-            filled = filling => filled?,
+            usable = running.usable() => usable?,
         }
         let mut command = sandbox::command_of(flags.command);
         let _lodging = if hired.is_empty() {

@@ -5,7 +5,7 @@ use diagnostic::problem;
 use sandbox::{Backend, Sandbox};
 use store::Store;
 use wire::system::HOME_FOLDERS;
-use workspace::{Filled, Parcel, Plan, Planning, remove_tree};
+use workspace::{Filled, Parcel, Plan, Planning, Undelivered, remove_tree};
 
 use super::calls::{Call, Visit, Visiting};
 use super::record::{Launch, Record};
@@ -181,7 +181,7 @@ impl Making<'_> {
                 let delivered = workspace::deliver(&visiting.sandbox.link, parcels, manifest, false).await?;
                 named.storage().secure(delivered, manifest).await
             };
-            delivering.await.context("could not copy the project into the sandbox")?;
+            delivering.await.context(Undelivered)?;
             named.storage().drop_delivered()?;
         }
         Session::beside(named.home, self.store, &named.id)?.tell_of(&filled)?;

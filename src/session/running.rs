@@ -12,7 +12,7 @@ use sandbox::{Sandbox, Spec};
 use tokio::sync::Mutex;
 use tokio::task::JoinHandle;
 use wire::link::Link;
-use workspace::{Filled, Manifest, Parcel, Project};
+use workspace::{Filled, Manifest, Parcel, Project, Undelivered};
 
 use super::launch::{Launch, launch};
 use super::{Blueprint, Extensions, Purpose, Session, Setting};
@@ -35,10 +35,6 @@ const SAME_SIGNAL: Duration = Duration::from_millis(200);
 /// For one command. Then something is wrong with the cluster.
 const EVICTIONS: u32 = 10;
 
-#[derive(Debug, thiserror::Error)]
-#[error("could not copy the project into the sandbox")]
-struct Undelivered;
-
 pub struct Running<'a> {
     pub session: Session<'a>,
     pub sandbox: Sandbox,
@@ -56,6 +52,7 @@ pub struct Running<'a> {
     /// Whatever the guest says it has changed does not count.
     pub is_read_only: bool,
     applies_at_end: bool,
+    is_in_a_hurry: bool,
     /// Set once an agent works in it.
     extensions: OnceCell<Extensions>,
     /// Those of a resident agent's sandbox, which outlast a turn.
@@ -113,6 +110,7 @@ impl<'a> Running<'a> {
             manifest: OnceCell::new(),
             is_read_only: false,
             applies_at_end: false,
+            is_in_a_hurry: false,
             extensions: OnceCell::new(),
             lent_plugins: None,
         })
@@ -182,6 +180,7 @@ impl<'a> Running<'a> {
             manifest: OnceCell::new(),
             is_read_only,
             applies_at_end,
+            is_in_a_hurry,
             extensions: OnceCell::new(),
             lent_plugins: None,
         }))
@@ -213,8 +212,12 @@ impl<'a> Running<'a> {
         Ok(())
     }
 
-    /// Waits for the workspace. Nothing may run in the sandbox before.
-    pub async fn filled(&self) -> Result<()> {
+    /// Waits until a command may run. In a hurry, the guest holds its output back for as long as that must wait.
+    pub async fn usable(&self) -> Result<()> {
+        if self.is_in_a_hurry { self.filled().await } else { self.ready().await }
+    }
+
+    async fn filled(&self) -> Result<()> {
         let mut slot = self.filling.lock().await;
         let Some(filling) = &mut *slot else { return Ok(()) };
         let filled = filling.await;

@@ -6,11 +6,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
+use crate::pack::PLAIN_MODE;
 use crate::{Packer, Tree, name_of};
 
 const ITEM: &str = "item";
-/// Nothing that is copied runs as its owner.
-const PLAIN_MODE: u32 = 0o777;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Git {

@@ -2,13 +2,16 @@
 
 use std::collections::HashMap;
 use std::fs::{File, Metadata};
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Read, Take, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use rustix::fs::OFlags;
 use tar::{Builder, EntryType, Header};
+
+/// Without the bits that make a program run as its owner.
+pub(crate) const PLAIN_MODE: u32 = 0o777;
 
 pub struct Packer<W: Write> {
     archive: Builder<W>,
@@ -33,8 +36,7 @@ impl<W: Write> Packer<W> {
     ) -> Result<()> {
         // Whatever is added next may end up on another file system.
         self.linked.clear();
-        let mut pending =
-            vec![(source.to_owned(), Path::new(".").join(target.strip_prefix("/").unwrap_or(target)))];
+        let mut pending = vec![(source.to_owned(), name_in_stream(target))];
         while let Some((source, target)) = pending.pop() {
             let Some(metadata) = source.symlink_metadata().ok().filter(|metadata| admits(&source, metadata))
             else {
@@ -48,6 +50,19 @@ impl<W: Write> Packer<W> {
             }
         }
         Ok(())
+    }
+
+    /// Adds a regular file that had `metadata`, and of which only `content` is left. It does not run as its owner.
+    pub fn add_content(
+        &mut self,
+        target: &Path,
+        metadata: &Metadata,
+        content: Take<impl Read>,
+    ) -> io::Result<()> {
+        let mut header = self.header(metadata, EntryType::Regular)?;
+        header.set_mode(metadata.mode() & PLAIN_MODE);
+        header.set_size(content.limit());
+        self.archive.append_data(&mut header, name_in_stream(target), content)
     }
 
     pub fn finish(self) -> io::Result<()> {
@@ -107,4 +122,8 @@ impl<W: Write> Packer<W> {
         header.set_mtime(metadata.mtime().max(0).unsigned_abs());
         Ok(header)
     }
+}
+
+fn name_in_stream(target: &Path) -> PathBuf {
+    Path::new(".").join(target.strip_prefix("/").unwrap_or(target))
 }

@@ -1,7 +1,7 @@
 //! Copying files with their permissions and times. Never a hard link: a write would reach the host.
 
 use std::fs::{File, FileTimes, Metadata, Permissions};
-use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Take, Write};
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use anyhow::{Context, Result};
 use rustix::fs::{AtFlags, CWD, OFlags, Timespec, Timestamps};
 use serde::{Deserialize, Serialize};
+use tree::Packer;
 use wire::checkpoint::{Mode, Stamp};
 use worktree::Kind;
 
@@ -32,13 +33,37 @@ pub(crate) struct Extent {
     length: u64,
 }
 
+/// Source files that a machine gets straight from the originals.
+pub(crate) struct Uncopied {
+    pub(crate) originals: PathBuf,
+    /// Each with its path in the machine.
+    pub(crate) files: Vec<(PathBuf, Box<Metadata>, Extent)>,
+}
+
 pub(crate) struct Copied {
     pub(crate) mode: Mode,
-    /// Of the file that the guest will see.
-    pub(crate) stamp: Stamp,
     /// Of the user's, if it is settled.
     pub(crate) source_stamp: Stamp,
     pub(crate) original: Option<Extent>,
+    /// Of the file that the guest will see.
+    pub(crate) metadata: Metadata,
+}
+
+impl Uncopied {
+    pub(crate) fn pack(&self, packer: &mut Packer<impl Write>) -> Result<()> {
+        let originals = fs_err::File::open(&self.originals)?;
+        for (path, metadata, extent) in &self.files {
+            packer.add_content(path, metadata, extent.of(&originals)?)?;
+        }
+        Ok(())
+    }
+}
+
+impl Extent {
+    fn of<F: Read + Seek>(self, mut originals: F) -> io::Result<Take<F>> {
+        originals.seek(SeekFrom::Start(self.offset))?;
+        Ok(originals.take(self.length))
+    }
 }
 
 impl Originals {
@@ -61,9 +86,7 @@ impl Originals {
     }
 
     pub(crate) fn open(path: &Path, extent: Extent) -> Result<impl Read> {
-        let mut file = fs_err::File::open(path)?;
-        file.seek(SeekFrom::Start(extent.offset))?;
-        Ok(file.take(extent.length))
+        Ok(extent.of(fs_err::File::open(path)?)?)
     }
 
     fn add_bytes(&self, bytes: &[u8]) -> io::Result<Extent> {
@@ -125,11 +148,11 @@ fn copy_symlink(
         in_its_folder(target, || std::os::unix::fs::symlink(&destination, target))?;
         copy_times(&metadata, target)?;
     }
-    let stamp = Stamp::of(&target.unwrap_or(source).symlink_metadata()?);
+    let metadata = target.unwrap_or(source).symlink_metadata()?;
     let original = originals.map(|originals| originals.add_bytes(&destination.into_os_string().into_vec()));
     Ok(Some(Copied {
         mode: Mode::Symlink,
-        stamp,
+        metadata,
         source_stamp: Stamp::NONE,
         original: original.transpose()?,
     }))
@@ -169,7 +192,7 @@ fn copy_regular(
         Some(bytes) => originals.add_bytes(bytes),
         None => originals.add_file(&file, metadata.len()),
     });
-    Ok(Some(Copied { mode, stamp: Stamp::of(&metadata), source_stamp, original: original.transpose()? }))
+    Ok(Some(Copied { mode, metadata, source_stamp, original: original.transpose()? }))
 }
 
 /// `content` is the file's, where it has been read already.

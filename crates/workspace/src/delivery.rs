@@ -13,6 +13,7 @@ use wire::machine::{Delivery, Question, Stamps};
 use wire::{Open, frame, limits};
 
 use crate::checkpoint::patiently;
+use crate::copy::Uncopied;
 use crate::project::locate;
 use crate::{Manifest, Storage, remove_tree};
 
@@ -21,13 +22,22 @@ pub struct Parcel {
     mount: Mount,
     /// The host's paths below it that stay out.
     hidden: HashSet<PathBuf>,
+    uncopied: Option<Uncopied>,
 }
 
 impl Parcel {
     pub fn of(mount: &Mount, hidden: Vec<PathBuf>) -> Self {
-        Self { mount: mount.clone(), hidden: hidden.into_iter().collect() }
+        Self { mount: mount.clone(), hidden: hidden.into_iter().collect(), uncopied: None }
+    }
+
+    pub(crate) fn with(self, uncopied: Option<Uncopied>) -> Self {
+        Self { uncopied, ..self }
     }
 }
+
+#[derive(Debug, thiserror::Error)]
+#[error("could not copy the project into the sandbox")]
+pub struct Undelivered;
 
 /// Files that have been sent, but are perhaps not on the guest's disk yet.
 #[must_use]
@@ -115,8 +125,9 @@ async fn begin_parcels(link: &Link, mut parcels: Vec<Parcel>, delivery: Delivery
     let read_only = read_only.map(|mount| mount.target.clone().into()).collect();
     begin(link, Delivery { read_only, ..delivery }, move |packer| {
         let mut parcels = parcels.iter();
-        parcels.try_for_each(|Parcel { mount, hidden }| {
-            packer.add(&mount.source, &mount.target, &|path, _| !hidden.contains(path))
+        parcels.try_for_each(|Parcel { mount, hidden, uncopied }| {
+            packer.add(&mount.source, &mount.target, &|path, _| !hidden.contains(path))?;
+            uncopied.iter().try_for_each(|uncopied| uncopied.pack(packer))
         })
     })
     .await

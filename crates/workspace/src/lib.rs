@@ -37,7 +37,7 @@ pub use crate::apply::{Applied, Conflicts};
 pub use crate::base::KeptBase;
 pub use crate::change::Change;
 pub use crate::checkpoint::{Checkpoint, Commits, patiently};
-pub use crate::delivery::{Delivered, Parcel, deliver, send_files, send_parcels};
+pub use crate::delivery::{Delivered, Parcel, Undelivered, deliver, send_files, send_parcels};
 pub use crate::dependencies::holds_more;
 pub use crate::hazards::Hazard;
 pub use crate::manifest::Manifest;

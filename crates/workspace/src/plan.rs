@@ -1,6 +1,7 @@
 //! Brings a project into a sandbox in two steps: a quick plan that gives the mounts, and the filling,
 //! which goes on while the sandbox starts and the model thinks.
 
+use std::fs::Metadata;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::thread::JoinHandle;
@@ -13,7 +14,7 @@ use wire::checkpoint::{self, Stamp};
 use wire::path::RelativePath;
 use worktree::Kind;
 
-use crate::copy::{Originals, copy_entry, copy_files, finish_folder};
+use crate::copy::{Copied, Originals, Uncopied, copy_entry, copy_files, finish_folder};
 use crate::ignored::{self, Below};
 use crate::manifest::{Manifest, Source};
 use crate::project::{locate, relative_to};
@@ -76,7 +77,8 @@ pub struct Filled {
 }
 
 enum Placed {
-    Source(Source),
+    /// With its metadata, if it is only among the originals.
+    Source(Source, Option<Box<Metadata>>),
     Ignored(Stamp),
     Withheld,
     Unreadable,
@@ -222,9 +224,15 @@ impl Plan {
         let mut ignored: Vec<_> = folders.map(|folder| (folder.clone(), None)).collect();
         let (mut sources, mut withheld, mut unreadable) =
             (Vec::new(), self.contents.secret_folders.clone(), Vec::new());
+        let mut uncopied = Uncopied { originals: self.storage.originals(), files: Vec::new() };
         for ((path, ..), placed) in files.iter().zip(placed?) {
             match placed {
-                Placed::Source(source) => sources.push(source),
+                Placed::Source(source, metadata) => {
+                    uncopied
+                        .files
+                        .extend(metadata.map(|metadata| (self.root.join(path), metadata, source.3)));
+                    sources.push(source)
+                }
                 Placed::Ignored(stamp) => ignored.push(((*path).clone(), Some(stamp))),
                 Placed::Withheld => withheld.push((*path).clone()),
                 Placed::Unreadable => unreadable.push((*path).clone()),
@@ -278,26 +286,12 @@ impl Plan {
             ignored,
             withheld,
         };
-        let mut parcels = Vec::new();
-        if self.options.backend.is_machine() {
-            parcels.extend(
-                manifest
-                    .essential_mounts
-                    .iter()
-                    .map(|mount| Parcel::of(&self.restricted(mount.clone()), Vec::new())),
-            );
-            let output = Mount::new(self.storage.guest_output(), "/output", Access::Writable);
-            parcels.extend(output.source.exists().then(|| Parcel::of(&output, Vec::new())));
-            let parcel = |folder: PathBuf| {
-                Parcel::of(
-                    &Mount::new(&folder, &folder, Access::Writable),
-                    below.hidden(&self.root).collect(),
-                )
-            };
-            parcels.extend(self.overlaid.iter().map(|folder| parcel(self.root.join(folder))));
+        let parcels = if self.options.backend.is_machine() {
+            self.parcels(uncopied, &below)
         } else {
             self.storage.save_manifest(&manifest)?;
-        }
+            Vec::new()
+        };
         let compiled = below
             .compiled
             .iter()
@@ -314,6 +308,22 @@ impl Plan {
             parcels,
             delivered: None,
         })
+    }
+
+    fn parcels(&self, uncopied: Uncopied, below: &Below) -> Vec<Parcel> {
+        let mut uncopied = Some(uncopied);
+        let essential = self.essential_mounts().into_iter().map(|mount| {
+            let uncopied = uncopied.take_if(|_| mount.target == self.root);
+            Parcel::of(&self.restricted(mount), Vec::new()).with(uncopied)
+        });
+        let output = Mount::new(self.storage.guest_output(), "/output", Access::Writable);
+        let overlaid = self.overlaid.iter().map(|folder| self.root.join(folder)).map(|folder| {
+            Parcel::of(&Mount::new(&folder, &folder, Access::Writable), below.hidden(&self.root).collect())
+        });
+        essential
+            .chain(output.source.exists().then(|| Parcel::of(&output, Vec::new())))
+            .chain(overlaid)
+            .collect()
     }
 
     fn restricted(&self, mount: Mount) -> Mount {
@@ -355,19 +365,21 @@ impl Plan {
         if self.withholds(path, kind) {
             return Ok(Placed::Withheld);
         }
-        let target = (!self.options.in_place).then(|| self.storage.copy().join(path));
-        Ok(match copy_entry(&self.root.join(path), kind, target.as_deref(), originals)? {
-            Some(copied) => match copied.original {
-                Some(extent) => Placed::Source(Source(
-                    path.clone(),
-                    copied.mode,
-                    copied.stamp,
-                    extent,
-                    copied.source_stamp,
-                )),
-                None => Placed::Ignored(copied.stamp),
-            },
-            None => Placed::Unreadable,
+        // A machine gets it from the originals.
+        let is_uncopied = self.options.backend.is_machine() && kind == Kind::File && originals.is_some();
+        let target = (!self.options.in_place && !is_uncopied).then(|| self.storage.copy().join(path));
+        let Some(Copied { mode, source_stamp, original, metadata }) =
+            copy_entry(&self.root.join(path), kind, target.as_deref(), originals)?
+        else {
+            return Ok(Placed::Unreadable);
+        };
+        let stamp = Stamp::of(&metadata);
+        Ok(match original {
+            Some(extent) => Placed::Source(
+                Source(path.clone(), mode, stamp, extent, source_stamp),
+                is_uncopied.then(|| metadata.into()),
+            ),
+            None => Placed::Ignored(stamp),
         })
     }
 
