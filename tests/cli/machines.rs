@@ -67,14 +67,16 @@ fn neither_the_vm_nor_its_vmm_has_a_host_file_a_secret_or_a_network(rig: Rig) {
 fn the_project_arrives_whole_and_the_user_hears_what_needs_installing_again(rig: Rig) {
     rig.sh(r"printf '.venv/\ntarget/\n' >> .gitignore; mkdir -p .venv target node_modules/addon empty ../shown; touch .venv/pyvenv.cfg target/.rustc_info.json
              cd node_modules; seq 300 | xargs touch; touch addon/fast.node; echo KEY=private > .env; cd ..; echo data > ../shown/file
-             ln -s src/numbers link; chmod 751 README; touch -d '2001-02-03 04:05:06.7' README; echo old > build.log");
-    let script = "stat -c '%a %.1Y' README; readlink link; ls -A node_modules | wc -l; cat build.log /shown/file; [ -d empty -a ! -e .venv -a ! -e target ]
+             ln -s src/numbers link; seq 99999 > src/large; touch src/void; touch -d 2002-03-04 src; chmod 4751 README; touch -d '2001-02-03 04:05:06.7' README; echo old > build.log");
+    let script = "stat -c '%a %.1Y' README; stat -c %Y src; cat src/large src/void | cksum; readlink link; ls -A node_modules | wc -l; cat build.log /shown/file; [ -d empty -a ! -e .venv -a ! -e target ]
                   ! touch /shown/file 2> /dev/null || exit 1; git status --short | xargs; rm -r node_modules";
     let mut command = rig.command(&["exec", "--mount", "../shown:/shown", "--", "bash", "-ec", script]);
-    let time = rig.sh("stat -c %.1Y README");
+    let time = rig.sh("stat -c %.1Y README; stat -c %Y src; cksum < src/large");
     Ran::of(&mut command)
         .succeeded()
-        .printed(&format!("751 {time}src/numbers\n301\nold\ndata\nM .gitignore M README ?? link\n"))
+        .printed(&format!(
+            "751 {time}src/numbers\n301\nold\ndata\nM .gitignore M README ?? link ?? src/large ?? src/void\n"
+        ))
         .said(&[
             "need installing again",
             ".venv/ (left out",
@@ -408,7 +410,10 @@ mod snapshots {
         let rig = with_own_images(rig, ":");
         rig.steading(&["exec", "true"]).succeeded();
         rig.sh("echo damaged > $(echo ../data/images/names/tiny/snapshots/*)/state");
-        rig.steading(&["exec", "cat", "README"]).succeeded().printed("hello\n");
+        rig.steading(&["exec", "cat", "README"])
+            .succeeded()
+            .printed("hello\n")
+            .said(&["snapshot did not load", "refused /snapshot/load"]);
         assert_eq!(rig.sh("ls ../data/images/names/tiny/snapshots"), "");
     }
 

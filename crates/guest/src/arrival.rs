@@ -7,6 +7,8 @@ use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::time::Duration;
 
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
 use tokio::sync::{Mutex, MutexGuard, Notify};
 
 /// A flush would slow a command's start, so it waits this long for the command to write.
@@ -58,8 +60,15 @@ impl Arrival {
 
 impl Unsecured<'_> {
     pub(crate) async fn until_needed(&self) {
-        if self.0.is_untouched() {
-            let _ = tokio::time::timeout(LONGEST_WAIT, self.0.needed.notified()).await;
+        let watch = self.0.watch.borrow().as_ref().map(AsRawFd::as_raw_fd);
+        // SAFETY: only the end of `self` closes it.
+        let register = |watch| unsafe { AsyncFd::register_with_interest(watch, Interest::READABLE) }.ok();
+        if let Some(watch) = watch.and_then(register) {
+            tokio::select! {
+                _ = watch.readable() => {}
+                () = self.0.needed.notified() => {}
+                () = tokio::time::sleep(LONGEST_WAIT) => {}
+            }
         }
     }
 }

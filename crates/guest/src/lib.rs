@@ -31,8 +31,7 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result, bail};
 use rustix::process::DumpableBehavior;
-use tokio::io::{AsyncRead, AsyncWrite};
-use wire::link::{Link, Side, Stream};
+use wire::link::{Carrier, Link, Side, Stream};
 use wire::machine::{INIT_COMMAND, MODPROBE_COMMAND};
 use wire::process::{Census, SFTP_COMMAND};
 use wire::{Ack, Open, Setup, frame};
@@ -97,11 +96,7 @@ fn on_runtime(work: impl Future<Output = Result<()>>) -> Result<()> {
 }
 
 /// Returns once the link has closed. A machine may have a `guest` from an earlier link.
-async fn serve(
-    transport: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    groundwork: Groundwork,
-    guest: &mut Option<Rc<Guest>>,
-) -> Result<()> {
+async fn serve(transport: impl Carrier, groundwork: Groundwork, guest: &mut Option<Rc<Guest>>) -> Result<()> {
     let (link, mut incoming) = match Link::connect(transport, Side::Guest).await {
         Err(wire::link::HandshakeError::Closed(_)) => return Ok(()),
         connected => connected?,

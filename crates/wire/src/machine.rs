@@ -61,7 +61,7 @@ pub struct Delivery {
 }
 
 /// About `files` below `root`, and git's metadata in `repositories`.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Question {
     pub root: OsString,
     pub files: Vec<RelativePath>,

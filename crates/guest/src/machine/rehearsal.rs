@@ -24,6 +24,7 @@ pub(super) async fn serve(door: &Door) -> Result<()> {
         rustix::mount::unmount(stage, UnmountFlags::empty())?;
         fs_err::remove_dir_all(super::root::place_on_disk(stage))?;
     }
+    guest.iter().flat_map(|guest| &guest.furnished).try_for_each(fs_err::remove_file)?;
     added.into_iter().filter(|folder| folder.exists()).try_for_each(fs_err::remove_dir)?;
     rustix::fs::syncfs(fs_err::File::open(DISK)?.file())?;
     served

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use diagnostic::problem;
+use diagnostic::{Report, problem};
 use http_body_util::{BodyExt, Limited};
 use hyper_util::rt::TokioIo;
 use rustix::fs::{Mode, OFlags};
@@ -60,6 +60,7 @@ pub fn check_version(account: &Account, program: &Path) -> Result<String> {
 }
 
 pub(super) async fn start(plan: &Plan<'_>) -> Result<Started> {
+    let mut warning = None;
     if plan.vm.uses_snapshot && !plan.vm.disk.exists() {
         let snapshot = Snapshot::of(plan)?;
         let mut rehearsed = Ok(());
@@ -76,11 +77,17 @@ pub(super) async fn start(plan: &Plan<'_>) -> Result<Started> {
                 tokio::task::spawn_blocking(|| drop(sockets));
                 return Ok(started);
             }
-            Err(_) => snapshot.discard(&plan.vm.disk)?,
+            Err(error) => {
+                let cause = Report::of(&error).summary();
+                warning =
+                    Some(format!("the image's snapshot did not load, so this VM has booted afresh: {cause}"));
+                snapshot.discard(&plan.vm.disk)?;
+            }
         }
     }
     let (mut monitor, sockets, _initramfs) = boot(plan, &plan.vm.disk, None)?;
     let link = monitor.attend(BOOT_TIMEOUT, sockets.link()).await?;
+    monitor.warning = warning;
     Ok((monitor, link))
 }
 

@@ -6,6 +6,7 @@ use std::time::SystemTime;
 use anyhow::Result;
 use wire::link::Link;
 use wire::machine::{Delivery, Machine, Question, STAGES, Stamps};
+use wire::path::RelativePath;
 use wire::{Ack, Confinement, ImageSetup, Open, Setup, frame};
 
 /// Before a snapshot. Every clone then finds these cached, and shares them.
@@ -45,11 +46,11 @@ pub(super) async fn play(link: &Link, script: &str, scratch: &Path) -> Result<()
     };
     frame::receive::<Vec<String>>(&mut link.request(&Open::Setup(setup)).await?).await?;
 
-    let mut delivery = link
-        .request(&Open::Deliver(Delivery { questions: 1, may_wait: true, ..Delivery::default() }))
-        .await?;
+    let delivery = Delivery { read_only: vec![STAGES[1].into()], questions: 1, may_wait: true };
+    let mut delivery = link.request(&Open::Deliver(delivery)).await?;
     tree::send(&mut delivery, move |packer| packer.add(props.path(), &stage, &|_, _| true)).await?;
-    frame::send(&mut delivery, &Question::default()).await?;
+    let (root, files) = (STAGES[0].into(), vec![RelativePath::new("0/0")?]);
+    frame::send(&mut delivery, &Question { root, files, repositories: vec![STAGES[0].into()] }).await?;
     frame::receive::<Result<Stamps, String>>(&mut delivery).await?.map_err(anyhow::Error::msg)?;
 
     let mut program = link.request(&Open::Exec(crate::command_of(["sh", "-c", script]))).await?;
