@@ -1,10 +1,16 @@
-//! Medians, and how they are printed.
+//! Averages, and how they are printed.
 
 use std::time::Duration;
 
 pub fn median(mut values: Vec<f64>) -> f64 {
     values.sort_by(f64::total_cmp);
     values.get(values.len() / 2).copied().unwrap_or(f64::NAN)
+}
+
+/// Where the machine's speed jumps, two medians can fall on either side of a jump. In a ratio of these, it cancels out.
+pub fn geometric_mean(values: impl ExactSizeIterator<Item = f64>) -> f64 {
+    let count = values.len() as f64;
+    (values.map(f64::ln).sum::<f64>() / count).exp()
 }
 
 pub fn milliseconds(duration: Duration) -> f64 {

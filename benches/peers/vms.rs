@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -12,10 +12,10 @@ use serde_json::{Value, json};
 
 use crate::memory;
 use crate::scene::{Scene, time};
-use crate::table::{self, median, milliseconds};
+use crate::table::{self, geometric_mean, median, milliseconds};
 
 /// An emulated host's speed can change twofold from one second to the next.
-const ROUNDS: usize = 31;
+const ROUNDS: usize = 60;
 const COLD_BOOTS: usize = 3;
 const CLONES: usize = 10;
 /// Long enough for a machine to settle after its start.
@@ -36,49 +36,57 @@ exec /busybox chroot /image /bin/sh -c 'echo booted; while read -r command; do $
 pub fn compare(scene: &Scene) -> Result<()> {
     let assets = PathBuf::from(std::env::var_os("STEADING_VM_ASSETS").context("run scripts/bench-vm")?);
     let empty = scene.path("empty");
-    let steading = |project: &Path, image: &str, snapshots: bool, command: &[&str]| {
+    fs_err::create_dir(&empty)?;
+    let configure = |snapshots: bool| {
         scene.write(
             "steading/config.toml",
             &format!("sandbox = {{ cpus = 2, memory = '{MEMORY_MIB} MiB' }}\nvm.snapshots = {snapshots}\n"),
-        )?;
-        let mut steading = scene.command("steading", project);
-        steading.args(["exec", "--sandbox", "firecracker", "--image", image, "--"]).args(command);
-        anyhow::Ok(steading.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?)
+        )
     };
-    let start_in = |project, image, snapshots| {
-        let began = Instant::now();
-        let mut child = steading(project, image, snapshots, &COMMAND)?;
-        wait_for(&mut child, "ran")?;
-        let ran = began.elapsed();
-        ensure!(child.wait()?.success(), "steading failed");
-        Ok([ran, began.elapsed()].map(milliseconds))
-    };
-    let start = |image, snapshots| start_in(&scene.small, image, snapshots);
-    fs_err::create_dir_all(scene.path("steading"))?;
-    fs_err::create_dir(&empty)?;
+    configure(true)?;
     for shared in ["images", "vm"] {
         std::os::unix::fs::symlink(assets.join(shared), scene.path("steading").join(shared))?;
     }
-    let bare = Bare::snapshot(scene, &assets)?;
-    ["base", "large", "base", "large"].into_iter().try_for_each(|image| start(image, true).map(drop))?;
-    bare.restore()?;
-
-    // In turns, so that all feel the same load.
-    let round = |_| {
-        let ([warm, whole], [large, _]) = (start("base", true)?, start("large", true)?);
-        Ok([warm, whole, large, start_in(&empty, "base", true)?[0], bare.restore()?])
+    let steading = |project: &Path, image: &str, command: &[&str]| {
+        let mut steading = scene.command(&on_path("steading")?, project);
+        steading.args(["exec", "--sandbox", "firecracker", "--image", image, "--"]).args(command);
+        steading.stdin(Stdio::piped()).stdout(Stdio::piped());
+        anyhow::Ok(steading)
     };
-    // An emulated host with two processors spoils about one restore in a hundred, bare or not.
-    let (rounds, failed): (Vec<Result<_>>, Vec<_>) = (0..ROUNDS).map(round).partition(Result::is_ok);
-    failed
-        .iter()
-        .flat_map(|round| round.as_ref().err())
-        .for_each(|error| println!("A round is left out: {error:#}"));
-    ensure!(failed.len() <= ROUNDS / 4, "too many rounds have failed");
-    let rounds: Vec<_> = rounds.into_iter().flatten().collect();
+    let start = |project, image| {
+        let (mut steading, began) = (steading(project, image, &COMMAND)?, Instant::now());
+        let mut child = steading.spawn()?;
+        wait_for(&mut child, "ran")?;
+        let ran = began.elapsed();
+        finish(child).map(|()| [ran, began.elapsed()].map(milliseconds))
+    };
+    let bare = Bare::snapshot(scene, &assets)?;
+    let starts: [&dyn Fn() -> Result<[f64; 2]>; _] = [
+        &|| start(&scene.small, "base"),
+        &|| start(&scene.small, "large"),
+        &|| start(&empty, "base"),
+        &|| bare.restore().map(|ran| [ran; 2]),
+    ];
+    // The first takes the snapshot, and the second fills the caches.
+    starts.iter().chain(&starts).try_for_each(|start| start().map(drop))?;
+
+    let (mut rounds, mut random) = (Vec::new(), fastrand::Rng::with_seed(1));
+    for _ in 0..ROUNDS {
+        // In turns, so that all feel the same load, and shuffled, since each leaves the next some tidying up.
+        let (mut order, mut times) = ([0, 1, 2, 3], starts.map(|_| [0.0; 2]));
+        random.shuffle(&mut order);
+        match order.into_iter().try_for_each(|n| starts[n]().map(|time| times[n] = time)) {
+            Ok(()) => rounds.push([times[0][0], times[0][1], times[1][0], times[2][0], times[3][0]]),
+            // An emulated host with two processors spoils about one restore in a hundred, bare or not.
+            Err(error) => println!("A round is left out: {error:#}"),
+        }
+    }
+    ensure!(rounds.len() >= ROUNDS * 3 / 4, "too many rounds have failed");
     let [warm, whole, large, without_project, restore] =
-        std::array::from_fn(|n| median(rounds.iter().map(|round| round[n]).collect()));
-    let cold = median((0..COLD_BOOTS).map(|_| Ok(start("base", false)?[0])).collect::<Result<_>>()?);
+        std::array::from_fn(|n| geometric_mean(rounds.iter().map(|round| round[n])));
+    configure(false)?;
+    let cold = median((0..COLD_BOOTS).map(|_| Ok(start(&scene.small, "base")?[0])).collect::<Result<_>>()?);
+    configure(true)?;
     let measure = "Warm start to the end of the first command, ms";
     table::heading("Firecracker");
     table::compare(measure, warm, "Our cold boot", cold, 0.25);
@@ -86,16 +94,40 @@ pub fn compare(scene: &Scene) -> Result<()> {
     table::compare("The same in an empty folder, ms", without_project, "A bare restore", restore, 2.0);
     table::compare("The same with a 2 GB image, ms", large, "The 250 MB image", warm, 1.1);
     table::alone("The whole of `exec`, with its clean-up, ms", whole);
+    let [ours, bare] = [0, 4].map(|n| median(rounds.iter().map(|round| round[n]).collect()));
+    table::compare("The warm start's median, ms", ours, "A bare restore's", bare, 2.0);
 
     let idle = |_| {
-        let mut clone = steading(&scene.small, "base", true, &["sh", "-c", "echo idle; read -r _ || :"])?;
+        let mut clone =
+            steading(&scene.small, "base", &["sh", "-c", "echo idle; read -r _ || :"])?.spawn()?;
         wait_for(&mut clone, "idle").map(|()| clone)
     };
-    let clones = (0..CLONES).map(idle).collect::<Result<Vec<_>>>()?;
-    std::thread::sleep(IDLING);
-    let private = clones.iter().map(|clone| memory::private_of_tree(clone.id())).fold(0.0, f64::max);
+    let largest = || {
+        let clones = (0..CLONES).map(idle).collect::<Result<Vec<_>>>()?;
+        std::thread::sleep(IDLING);
+        let private = clones.iter().map(|clone| memory::private_of_tree(clone.id())).fold(0.0, f64::max);
+        clones.into_iter().try_for_each(finish).map(|()| private)
+    };
+    let private = largest().or_else(|error| {
+        println!("The clones are started again: {error:#}");
+        largest()
+    })?;
     table::compare("Private memory of the largest of ten idle clones, MiB", private, "The limit", 32.0, 1.0);
-    clones.into_iter().try_for_each(|mut clone| Ok(clone.wait().map(drop)?))
+    Ok(())
+}
+
+/// A warning may say that it was no clone.
+fn finish(steading: Child) -> Result<()> {
+    let Output { status, stderr, .. } = steading.wait_with_output()?;
+    ensure!(status.success() && stderr.is_empty(), "{status}: {}", String::from_utf8_lossy(&stderr));
+    Ok(())
+}
+
+/// With a PATH of its own, a command would be looked for in a fork of this process, which a bare restore is spared.
+fn on_path(name: &str) -> Result<String> {
+    let folders = std::env::var("PATH")?;
+    let mut places = folders.split(':').map(|folder| format!("{folder}/{name}"));
+    places.find(|place| Path::new(place).exists()).with_context(|| format!("{name} is not on the PATH"))
 }
 
 pub fn wait_for(child: &mut Child, text: &str) -> Result<()> {
