@@ -3,6 +3,7 @@
 
 mod agents;
 mod commands;
+mod layout;
 mod loops;
 mod memory;
 mod named;
@@ -42,6 +43,8 @@ fn main() -> Result<()> {
         return vms::compare(&scene);
     } else if wanted == ["pods"] {
         return pods::compare(&scene);
+    } else if wanted == ["layout"] {
+        return layout::record(&scene);
     }
     for (name, section) in SECTIONS {
         if wanted.is_empty() || wanted.iter().any(|wanted| wanted == name) {
