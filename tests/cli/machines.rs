@@ -68,10 +68,10 @@ fn the_project_arrives_whole_and_the_user_hears_what_needs_installing_again(rig:
     rig.sh(r"printf '.venv/\ntarget/\n' >> .gitignore; mkdir -p .venv target node_modules/addon empty ../shown; touch .venv/pyvenv.cfg target/.rustc_info.json
              cd node_modules; seq 300 | xargs touch; touch addon/fast.node; echo KEY=private > .env; cd ..; echo data > ../shown/file
              ln -s src/numbers link; seq 99999 > src/large; touch src/void; touch -d 2002-03-04 src; chmod 4751 README; touch -d '2001-02-03 04:05:06.7' README; echo old > build.log");
-    let script = "stat -c '%a %.1Y' README; stat -c %Y src; cat src/large src/void | cksum; readlink link; ls -A node_modules | wc -l; cat build.log /shown/file; [ -d empty -a ! -e .venv -a ! -e target ]
+    let script = "stat -c '%a %.1Y' README; stat -c %Y src; cat src/large src/void | md5sum; readlink link; ls -A node_modules | wc -l; cat build.log /shown/file; [ -d empty -a ! -e .venv -a ! -e target ]
                   ! touch /shown/file 2> /dev/null || exit 1; git status --short | xargs; rm -r node_modules";
     let mut command = rig.command(&["exec", "--mount", "../shown:/shown", "--", "bash", "-ec", script]);
-    let time = rig.sh("stat -c %.1Y README; stat -c %Y src; cksum < src/large");
+    let time = rig.sh("stat -c %.1Y README; stat -c %Y src; md5sum < src/large");
     Ran::of(&mut command)
         .succeeded()
         .printed(&format!(
@@ -413,7 +413,7 @@ mod snapshots {
         rig.steading(&["exec", "cat", "README"])
             .succeeded()
             .printed("hello\n")
-            .said(&["snapshot did not load", "refused /snapshot/load"]);
+            .said(&["snapshot did not load", "Load snapshot error"]);
         assert_eq!(rig.sh("ls ../data/images/names/tiny/snapshots"), "");
     }
 
