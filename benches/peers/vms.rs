@@ -35,6 +35,8 @@ exec /busybox chroot /image /bin/sh -c 'echo booted; while read -r command; do $
 
 pub fn compare(scene: &Scene) -> Result<()> {
     let assets = PathBuf::from(std::env::var_os("STEADING_VM_ASSETS").context("run scripts/bench-vm")?);
+    // By its path, or it would be looked for in a fork of this process, which a bare restore is spared.
+    let executable = std::env::var("STEADING_TEST_EXECUTABLE").context("run scripts/bench-vm")?;
     let empty = scene.path("empty");
     fs_err::create_dir(&empty)?;
     let configure = |snapshots: bool| {
@@ -48,7 +50,7 @@ pub fn compare(scene: &Scene) -> Result<()> {
         std::os::unix::fs::symlink(assets.join(shared), scene.path("steading").join(shared))?;
     }
     let steading = |project: &Path, image: &str, command: &[&str]| {
-        let mut steading = scene.command(&on_path("steading")?, project);
+        let mut steading = scene.command(&executable, project);
         steading.args(["exec", "--sandbox", "firecracker", "--image", image, "--"]).args(command);
         steading.stdin(Stdio::piped()).stdout(Stdio::piped());
         anyhow::Ok(steading)
@@ -121,13 +123,6 @@ fn finish(steading: Child) -> Result<()> {
     let Output { status, stderr, .. } = steading.wait_with_output()?;
     ensure!(status.success() && stderr.is_empty(), "{status}: {}", String::from_utf8_lossy(&stderr));
     Ok(())
-}
-
-/// With a PATH of its own, a command would be looked for in a fork of this process, which a bare restore is spared.
-fn on_path(name: &str) -> Result<String> {
-    let folders = std::env::var("PATH")?;
-    let mut places = folders.split(':').map(|folder| format!("{folder}/{name}"));
-    places.find(|place| Path::new(place).exists()).with_context(|| format!("{name} is not on the PATH"))
 }
 
 pub fn wait_for(child: &mut Child, text: &str) -> Result<()> {

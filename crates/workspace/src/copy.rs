@@ -45,7 +45,7 @@ pub(crate) struct Copied {
     /// Of the user's, if it is settled.
     pub(crate) source_stamp: Stamp,
     pub(crate) original: Option<Extent>,
-    /// Of the file that the guest will see.
+    /// Of the copy, or of the source where none was made.
     pub(crate) metadata: Metadata,
 }
 
